@@ -1,0 +1,1 @@
+"""Searches for a label change: upper bounds on the distance to one."""

@@ -1,0 +1,1 @@
+"""Lower bounds on the distance to a label change, and on generalisation."""

@@ -1,0 +1,1 @@
+"""The Lasso problem, its solvers and its implicit derivative."""

@@ -1,0 +1,139 @@
+"""`encode` and `lasso`: the public face of the encoder."""
+
+import functools
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jsc import inputs, rows
+from jsc.encoder.derivative import solve_signals
+from jsc.encoder.iterate import Solution
+from jsc.encoder.problem import Codes, Problem, Signals, pose
+from jsc.encoder.solvers import ActiveSetCG, Solver
+from jsc.inputs import ArrayLike
+
+
+class Checked(Protocol):
+    """A problem or a classifier."""
+
+    def check(self) -> None:
+        """Raise if a concrete part is invalid."""
+
+
+class ConvergenceError(RuntimeError):
+    """The solver stopped before it reached its tolerance."""
+
+
+def encode(
+    dictionary: ArrayLike,
+    x: ArrayLike,
+    lam: ArrayLike,
+    *,
+    solver: Solver | None = None,
+    init: ArrayLike | None = None,
+    positive: bool = False,
+    l2: ArrayLike = 0.0,
+) -> Codes:
+    """The sparse code ``argmin ½‖x − Dz‖² + λ‖z‖₁ + ½·l2·‖z‖²``, with exact zeros.
+
+    Derivatives in ``dictionary``, ``x``, ``lam`` and ``l2`` are implicit, in both modes and to
+    second order. Under a transformation, rows that are invalid or do not converge are NaN and
+    add nothing to a gradient.
+
+    Args:
+        dictionary: ``(d, p)``, with atoms as columns.
+        x: Signals, ``(..., d)``.
+        lam: A positive scalar, or one weight per atom.
+        solver: `ActiveSetCG` (the default), `FISTA` or `ISTA`.
+        init: Codes to start from, ``(..., p)``.
+        positive: Constrain the code to be non-negative.
+        l2: The elastic-net weight.
+
+    Raises:
+        ValueError: An argument is invalid.
+        ConvergenceError: A signal did not reach the tolerance.
+
+    Example:
+        >>> import jsc
+        >>> jsc.encode([[1.0, 0.0], [0.0, 1.0]], [1.0, 0.125], 0.25).tolist()
+        [0.75, 0.0]
+    """
+    problem, x = pose(dictionary, x, lam, l2, positive)
+    code, converged = codes(choose(solver), problem, x, _warm_start(init, problem, x))
+    explain_failure(code, converged, problem, x, must_converge=True)
+    return code
+
+
+def lasso(
+    dictionary: ArrayLike,
+    x: ArrayLike,
+    lam: ArrayLike,
+    *,
+    solver: Solver | None = None,
+    init: ArrayLike | None = None,
+    positive: bool = False,
+    l2: ArrayLike = 0.0,
+) -> Solution:
+    """Like `encode`, but return the best iterate and say per signal whether it converged."""
+    problem, x = pose(dictionary, x, lam, l2, positive)
+    solution = solutions(choose(solver), problem, x, _warm_start(init, problem, x))
+    explain_failure(solution, solution.converged, problem, x, must_converge=False)
+    return solution
+
+
+def choose(solver: Solver | None) -> Solver:
+    """The user's solver, or the default."""
+    if solver is not None and not isinstance(solver, Solver):
+        raise TypeError(f"solver must be an instance such as jsc.FISTA(); got {solver!r}.")
+    return solver or ActiveSetCG()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None = None) -> Solution:
+    """`lasso` for posed arguments, with no checks."""
+    batch = x.shape[:-1]
+    x, init = jax.tree.map(lambda a: rows.flatten(a, batch), (x, init))
+    return rows.unflatten(solve_signals(solver, problem, x, init), batch)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def codes(
+    solver: Solver, problem: Problem, x: Signals, init: Codes | None = None
+) -> tuple[Codes, Bool[Array, "*batch"]]:
+    """`encode` for posed arguments, with no checks, and which rows are not NaN."""
+    solution = solutions(solver, problem, x, init)
+    return jnp.where(solution.converged[..., None], solution.code, jnp.nan), solution.converged
+
+
+def explain_failure(
+    result: object, fine: Bool[Array, "*batch"], problem: Checked, x: Signals, must_converge: bool
+) -> None:
+    """Raise the error behind any rows that are not ``fine``.
+
+    Compiled code has already found those rows, so a call that succeeds never scans its input.
+    """
+    if inputs.is_traced(result):
+        problem.check()
+        return
+    if fine.size and (np.all(np.asarray(fine)) if fine.is_fully_addressable else fine.all()):
+        return
+    problem.check()
+    inputs.check_rows(x)
+    if must_converge and fine.size:
+        raise ConvergenceError(
+            f"The Lasso solver did not converge in {inputs.name_rows(~fine)}. Use the default "
+            "solver, or raise its max_steps or tol. A very small lam or nearly dependent atoms "
+            "may need float64. jsc.lasso returns the best iterate without raising."
+        )
+
+
+def _warm_start(init: ArrayLike | None, problem: Problem, x: Signals) -> Codes | None:
+    if init is None:
+        return None
+    init, shape = inputs.numbers(init, "init"), (*x.shape[:-1], problem.atoms)
+    if init.shape not in (shape, shape[-1:]):
+        raise ValueError(f"init must have the shape of the codes, {shape}; got {init.shape}.")
+    return jnp.broadcast_to(inputs.cast(init, x.dtype), shape)

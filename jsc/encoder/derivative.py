@@ -1,0 +1,145 @@
+"""One implicit derivative for every solver.
+
+On the support ``S`` with signs ``σ``, a solution satisfies ``(Dᵀ(x − Dz) − l2·z − λσ)_S = 0``.
+Differentiating gives ``(G + l2·I)_SS dz_S`` = the change of the left side at fixed ``z``.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool, Float
+
+from jsc import rows
+from jsc.encoder import iterate
+from jsc.encoder.iterate import Solution
+from jsc.encoder.problem import Problem, inner, norm
+from jsc.encoder.solvers import Batch, Engine, Solver
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def solve_signals(
+    solver: Solver, problem: Problem, x: Float[Array, "n d"], init: Batch | None
+) -> Solution:
+    """Solve for each row of ``x``. Invalid input gives NaN, and never counts as converged."""
+
+    def solve_chunk(shared: tuple[Engine, Array], chunk: tuple[Array, Array | None]) -> Solution:
+        (engine, valid), (x, init) = shared, chunk
+        size = norm(x)
+        valid &= jnp.isfinite(size)
+        tol = jnp.where(valid, solver.tolerance(x.dtype) * size, jnp.nan)
+        found = iterate.solve(solver, engine, engine.problem.correlate(x), tol, init)
+        code, residual = rows.select(valid, found[:2], (jnp.nan, jnp.nan))
+        return found._replace(code=code, kkt_residual=residual)
+
+    shared = iterate.build(solver, problem), problem.is_valid()
+    return rows.map_rows(solve_chunk, shared, (x, init), rows.chunk_rows(problem.atoms))
+
+
+def _solve_signals_jvp(
+    solver: Solver, primals: tuple, tangents: tuple
+) -> tuple[Solution, Solution]:
+    problem, x, init = primals
+    solution = solve_signals(solver, problem, x, init)
+    z = jnp.where(solution.converged[:, None], solution.code, 0)
+    support = z != 0
+    leaves, structure = jax.tree.flatten((problem, x))
+    moving = {
+        i: tangent
+        for i, tangent in enumerate(jax.tree.leaves(tangents[:2]))
+        if not isinstance(tangent, SymbolicZero)
+    }
+
+    def stationarity(moved: dict[int, Array]) -> Batch:
+        problem, x = structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+        x = jnp.where(solution.converged[:, None], x, 0)
+        if len(x) > problem.atoms:
+            c = problem.correlate(x) - problem.prepared().curvature(z)
+        else:
+            c = problem.correlate(x - problem.synthesize(z)) - problem.l2 * z
+        return jnp.where(support, c - problem.lam * jnp.sign(z), 0)
+
+    _, change = jax.jvp(stationarity, ({i: leaves[i] for i in moving},), (moving,))
+    prepared = problem.prepared()
+
+    def invert(_: object, right: Batch) -> Batch:
+        def chunk(shared: tuple[Problem, Array], part: tuple[Array, Batch]) -> Batch:
+            return solve_on_support(*shared, *part)
+
+        shared = prepared, prepared.inverse_norms()
+        return rows.map_rows(chunk, shared, (support, right), rows.chunk_rows(problem.atoms))
+
+    dz = lax.custom_linear_solve(
+        lambda v: jnp.where(support, prepared.curvature(jnp.where(support, v, 0)), 0),
+        change,
+        invert,
+        symmetric=True,
+    )
+    discrete = np.zeros(len(x), jax.dtypes.float0)
+    return solution, Solution(dz, jnp.zeros_like(solution.kkt_residual), discrete, discrete)  # type: ignore[arg-type]
+
+
+solve_signals.defjvp(_solve_signals_jvp, symbolic_zeros=True)
+
+
+class _Krylov(NamedTuple):
+    solution: Batch
+    residual: Batch
+    direction: Batch
+    pushed: Batch  # G·direction
+    energy: Float[Array, " n"]  # residualᵀG·residual, before the last step
+    left: Float[Array, " n"]  # ‖residual‖²
+    singular: Bool[Array, " n"]
+    steps: Array
+
+
+def solve_on_support(
+    problem: Problem,
+    unit: Float[Array, " p"],
+    support: Bool[Array, "n p"],
+    right: Batch,
+    tol: float | None = None,
+) -> Batch:
+    """Apply the pseudo-inverse of each row's ``G_SS``, by conjugate residuals.
+
+    Where active atoms are dependent (duplicates, say) the residual ends in the null space.
+    The iterate's only null component then lies along it, and is projected out.
+    """
+    eps = jnp.finfo(right.dtype).eps
+    tol = tol or (1e-12 if right.dtype == jnp.float64 else 1e-5)
+    weight = jnp.where(support, unit, 0)
+    right = jnp.where(support, right * unit, 0)
+    scale = jnp.abs(right).max(-1, keepdims=True)  # cotangents can be small enough to underflow
+    right /= jnp.where(scale > 0, scale, 1)
+    limit = 50 * min(problem.dictionary.shape) + 500
+
+    def live(state: _Krylov, _: object = None) -> Array:
+        return (state.left > tol**2) & ~state.singular & (state.steps < limit)
+
+    def step(state: _Krylov, weight: Batch) -> _Krylov:
+        pushed = weight * problem.curvature(weight * state.residual)
+        energy = inner(state.residual, pushed)
+        singular = state.singular | live(state) & (energy <= 4 * eps * state.left)
+        going = live(state) & ~singular
+        carry = jnp.where(going, energy / state.energy, 0)[:, None]
+        direction = state.residual + carry * state.direction
+        pushed += carry * state.pushed
+        size = jnp.where(going, energy / inner(pushed, pushed), 0)[:, None]
+        residual = state.residual - size * pushed
+        solution = state.solution + size * direction
+        left = inner(residual, residual)
+        return _Krylov(
+            solution, residual, direction, pushed, energy, left, singular, state.steps + going
+        )
+
+    zero, left = jnp.zeros_like(right), inner(right, right)
+    flags, steps = jnp.zeros_like(left, bool), jnp.zeros_like(left, jnp.int32)
+    start = _Krylov(zero, right, zero, zero, jnp.ones_like(left), left, flags, steps)
+    end = rows.until_done(step, live, start, weight)
+    null = jnp.where(end.singular, inner(end.solution, end.residual) / end.left, 0)
+    solution = (end.solution - null[:, None] * end.residual) * weight * scale
+    return jnp.where(end.steps[:, None] < limit, solution, jnp.nan)

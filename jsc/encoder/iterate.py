@@ -1,0 +1,98 @@
+"""The loop and the stopping test that all solvers share."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jsc import rows
+from jsc.encoder.problem import Problem, norm
+from jsc.encoder.solvers import Batch, Engine, Iterate, Solver
+
+# Solvers update their correlations by recurrence. These are recomputed at least this often.
+_REFRESH_STEPS = 250
+
+
+class Solution(NamedTuple):
+    """What `lasso` returns, per signal.
+
+    Attributes:
+        code: The best iterate, with exact zeros.
+        kkt_residual: The largest violation of the optimality conditions at ``code``.
+        steps: The number of steps taken.
+        converged: Whether the residual is within the solver's tolerance.
+    """
+
+    code: Float[Array, "*batch p"]
+    kkt_residual: Float[Array, "*batch"]
+    steps: Int[Array, "*batch"]
+    converged: Bool[Array, "*batch"]
+
+
+class _State(NamedTuple):
+    now: Iterate
+    violation: Float[Array, " n"]
+    steps: Int[Array, " n"]
+
+
+class _Task(NamedTuple):
+    b: Batch
+    aim: Float[Array, " n"]
+    last_step: Int[Array, " n"]
+
+
+def build(solver: Solver, problem: Problem) -> Engine:
+    """Do the work that depends on the dictionary alone."""
+    problem = problem.prepared()
+    unit = problem.inverse_norms()
+    return Engine(problem, unit, solver.setup(problem, unit))
+
+
+def solve(
+    solver: Solver, engine: Engine, b: Batch, tol: Float[Array, " n"], init: Batch | None = None
+) -> Solution:
+    """Minimise ``½zᵀGz − bᵀz`` plus the penalty, for each row of ``b``.
+
+    ``b`` is ``Dᵀx`` less any tilt. ``tol`` is absolute: a row where it is infinite takes no
+    step, and nor does one where it is NaN. Convergence is judged on freshly computed
+    correlations, with room for their rounding.
+    """
+    problem, unit, _ = engine
+
+    def measure(now: Iterate, steps: Array) -> _State:
+        return _State(now, (jnp.abs(problem.descent(now.z, now.c)) * unit).max(-1), steps)
+
+    def live(state: _State, task: _Task) -> Array:
+        return (state.violation > task.aim) & (state.steps < task.last_step)
+
+    def step(state: _State, task: _Task) -> _State:
+        going = live(state, task)
+        new = solver.step(engine, task.b, state.now, state.violation)
+        z, c = rows.select(going, (new.z, new.c), (state.now.z, state.now.c))
+        return measure(Iterate(z, c, new.memory), state.steps + going)
+
+    def headroom(state: _State) -> Array:
+        return 0.95 * tol - jnp.finfo(b.dtype).eps * norm(state.now.z / unit)
+
+    def unfinished(state: _State) -> Array:
+        return (state.violation > headroom(state)) & (state.steps < solver.max_steps)
+
+    def advance(state: _State) -> _State:
+        budget = jnp.minimum(solver.max_steps - state.steps, _REFRESH_STEPS)
+        # A negative aim, where rounding exceeds the tolerance, still uses up the steps.
+        task = _Task(b, 0.9 * headroom(state), state.steps + budget * unfinished(state))
+        now, _, steps = rows.until_done(step, live, state, task)
+        return measure(now._replace(c=b - problem.curvature(now.z)), steps)
+
+    if init is None:
+        z, c = jnp.zeros_like(b), b
+    else:
+        z = jnp.where(jnp.isfinite(init) & (problem.magnitude(init) > 0), init, 0)
+        c = b - problem.curvature(z)
+    state = measure(Iterate(z, c, solver.start(z, c)), jnp.zeros_like(tol, jnp.int32))
+    state = lax.while_loop(lambda state: unfinished(state).any(), advance, state)
+    z, c, _ = state.now
+    residual = jnp.abs(problem.descent(z, c)).max(-1)
+    converged = (state.violation <= headroom(state)) & jnp.isfinite(norm(c))
+    return Solution(z, residual, state.steps, converged)

@@ -1,0 +1,136 @@
+"""The Lasso problem that a batch of signals shares: a dictionary and a penalty.
+
+    F(z) = ½‖x − Dz‖² + Σ λᵢ|zᵢ| + ½·l2·‖z‖²,    optionally with z ≥ 0
+
+Solvers see a signal only through its linear term ``b = Dᵀx`` and the correlations
+``c = b − (DᵀD + l2·I)z``. Subtracting ``t·g`` from ``b`` tilts the problem by ``t·gᵀz``.
+"""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jsc import inputs
+from jsc.inputs import ArrayLike
+
+Codes = Float[Array, "*batch p"]
+Signals = Float[Array, "*batch d"]
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """A product in full precision, whatever the device's default (TF32, bfloat16)."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def inner(a: Float[Array, "... k"], b: Float[Array, "... k"]) -> Float[Array, "..."]:
+    """Inner products along the last axis."""
+    return (a * b).sum(-1)
+
+
+def norm(a: Float[Array, "... k"]) -> Float[Array, "..."]:
+    """Euclidean norms along the last axis."""
+    return jnp.sqrt(inner(a, a))
+
+
+@jax.custom_jvp
+def gram_matrix(dictionary: Float[Array, "d p"]) -> Float[Array, "p p"]:
+    """``DᵀD``, whose derivative takes one product instead of two."""
+    return matmul(dictionary.T, dictionary)
+
+
+@gram_matrix.defjvp
+def _gram_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    half = matmul(primals[0].T, tangents[0])
+    return gram_matrix(primals[0]), half + half.T
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A dictionary and a penalty. `prepared` adds what solvers reuse across signals."""
+
+    dictionary: Float[Array, "d p"]
+    lam: Float[Array, "*p"]
+    l2: Float[Array, ""]
+    positive: bool = dataclasses.field(metadata={"static": True})
+    gram: Float[Array, "p p"] | None = None
+
+    @property
+    def atoms(self) -> int:
+        """The number of atoms, ``p``."""
+        return self.dictionary.shape[1]
+
+    def prepared(self) -> Self:
+        """With the Gram matrix, where one product with it is cheaper than two with ``D``."""
+        d, p = self.dictionary.shape
+        return dataclasses.replace(self, gram=gram_matrix(self.dictionary) if p < 2 * d else None)
+
+    def atom_norms(self) -> Float[Array, " p"]:
+        """The length of each atom."""
+        return jnp.sqrt((self.dictionary**2).sum(0))
+
+    def inverse_norms(self) -> Float[Array, " p"]:
+        """What scales each atom to unit length; 1 for an empty atom."""
+        norms = self.atom_norms()
+        return 1 / jnp.where(norms > 0, norms, 1)
+
+    def correlate(self, x: Signals) -> Codes:
+        """``Dᵀx``."""
+        return matmul(x, self.dictionary)
+
+    def synthesize(self, z: Codes) -> Signals:
+        """``Dz``."""
+        return matmul(z, self.dictionary.T)
+
+    def curvature(self, z: Codes) -> Codes:
+        """``(DᵀD + l2·I)z``."""
+        product = self.correlate(self.synthesize(z)) if self.gram is None else matmul(z, self.gram)
+        return product + self.l2 * z
+
+    def magnitude(self, c: Codes) -> Codes:
+        """The side of ``c`` that optimality holds at or below ``lam``."""
+        return c if self.positive else jnp.abs(c)
+
+    def shrink(self, c: Codes, step: Array | float = 1.0) -> Codes:
+        """The proximal map of ``step`` times the ℓ1 penalty: soft thresholding."""
+        threshold = step * self.lam
+        return c - jnp.clip(c, None if self.positive else -threshold, threshold)
+
+    def descent(self, z: Codes, c: Codes) -> Codes:
+        """The steepest descent direction of ``F``. Its largest entry is the KKT residual."""
+        return jnp.where(z > 0, c - self.lam, jnp.where(z < 0, c + self.lam, self.shrink(c)))
+
+    def is_valid(self) -> Bool[Array, ""]:
+        """The traced counterpart of `check`."""
+        penalty = (jnp.isfinite(self.lam) & (self.lam > 0)).all() & (self.l2 >= 0)
+        return penalty & jnp.isfinite(self.l2) & jnp.isfinite(self.atom_norms()).all()
+
+    def check(self) -> None:
+        """Raise if a concrete part is invalid."""
+        inputs.check_positive(self.lam, "lam")
+        inputs.check_positive(self.l2, "l2", or_zero=True)
+        inputs.check_finite(self.dictionary, "The dictionary")
+
+
+def pose(
+    dictionary: ArrayLike, x: ArrayLike, lam: ArrayLike, l2: ArrayLike, positive: bool
+) -> tuple[Problem, Signals]:
+    """Check the shapes of a user's arguments and give them one working type."""
+    dictionary, x = inputs.numbers(dictionary, "The dictionary"), inputs.numbers(x, "x")
+    lam, l2 = inputs.numbers(lam, "lam"), inputs.numbers(l2, "l2")
+    inputs.check_dictionary(dictionary)
+    inputs.check_signals(dictionary, x)
+    if lam.shape not in ((), dictionary.shape[1:]):
+        raise ValueError(
+            f"lam must be a scalar or one weight per atom, {dictionary.shape[1:]}; got shape "
+            f"{lam.shape}. For one value per signal, use jax.vmap."
+        )
+    if l2.shape:
+        raise ValueError(f"l2 must be a scalar; got shape {l2.shape}.")
+    dtype = inputs.working_dtype(dictionary, x)
+    dictionary, x, lam, l2 = (inputs.cast(array, dtype) for array in (dictionary, x, lam, l2))
+    return Problem(dictionary, lam, l2, bool(positive)), x

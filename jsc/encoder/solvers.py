@@ -1,0 +1,178 @@
+"""The update rules. Each takes one product with the Gram matrix per step.
+
+`jsc.encoder.iterate` owns the loop and the stopping test, and `jsc.encoder.derivative` knows
+no solver, so a new solver is `setup`, `start` and `step`.
+"""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jsc import inputs, rows
+from jsc.encoder.problem import Problem, inner, norm
+
+Batch = Float[Array, "n p"]
+
+
+class Iterate(NamedTuple):
+    """A code, its correlations ``b − Gz``, and whatever else the solver carries per row."""
+
+    z: Batch
+    c: Batch
+    memory: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Solver(abc.ABC):
+    """The settings that all solvers share.
+
+    Attributes:
+        max_steps: The most steps spent on one signal.
+        tol: Stop at a KKT residual of ``tol·‖x‖``, each atom's share being divided by its norm.
+            The default is 1e-5 in float32 and 1e-10 in float64.
+    """
+
+    max_steps: int = 50_000
+    tol: float | None = None
+
+    def __post_init__(self) -> None:
+        inputs.check_count(self.max_steps, "max_steps", least=0)
+        if self.tol is not None:
+            inputs.check_positive(self.tol, "tol", or_zero=True)
+
+    def tolerance(self, dtype: np.dtype) -> float:
+        """``tol``, or its default for ``dtype``."""
+        default = 1e-10 if dtype == np.float64 else 1e-5
+        return default if self.tol is None else self.tol
+
+    @abc.abstractmethod
+    def setup(self, problem: Problem, unit: Float[Array, " p"]) -> Array:
+        """What all rows share. ``unit`` holds the inverse norms of the atoms."""
+
+    def start(self, z: Batch, c: Batch) -> Any:
+        """The memory before the first step."""
+        return ()
+
+    @abc.abstractmethod
+    def step(self, engine: "Engine", b: Batch, now: Iterate, violation: Array) -> Iterate:
+        """One update. ``violation`` is each row's KKT residual for unit atoms."""
+
+
+class Engine(NamedTuple):
+    """A prepared problem, the inverse norms of its atoms and the result of `Solver.setup`."""
+
+    problem: Problem
+    unit: Float[Array, " p"]
+    setting: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class ISTA(Solver):
+    """Proximal gradient descent with a constant step. Takes ``max_steps`` and ``tol``."""
+
+    def setup(self, problem: Problem, unit: Float[Array, " p"]) -> Float[Array, " p"]:
+        """One step length per atom, from power iteration on the normalised Gram matrix."""
+
+        def multiply(_: int, v: Array) -> Array:
+            return unit * problem.curvature(unit * v / jnp.maximum(norm(v), 1e-30))
+
+        start = np.random.default_rng(0).normal(size=problem.atoms).astype(unit.dtype)
+        largest = norm(lax.fori_loop(0, 30, multiply, start))
+        return unit**2 / jnp.maximum(1.02 * largest, 1)
+
+    def step(self, engine: Engine, b: Batch, now: Iterate, violation: Array) -> Iterate:
+        """A gradient step, then soft thresholding."""
+        problem, _, length = engine
+        z = problem.shrink(now.z + length * now.c, length)
+        return Iterate(z, b - problem.curvature(z), ())
+
+
+@dataclasses.dataclass(frozen=True)
+class FISTA(ISTA):
+    """ISTA with Nesterov's momentum and restarts. Takes ``max_steps`` and ``tol``."""
+
+    def start(self, z: Batch, c: Batch) -> tuple[Batch, Batch, Float[Array, " n"]]:
+        """The previous code and correlations, and the steps since the last restart."""
+        return z, c, jnp.zeros_like(z[:, 0])
+
+    def step(self, engine: Engine, b: Batch, now: Iterate, violation: Array) -> Iterate:
+        """An ISTA step from an extrapolated point. One that goes uphill is dropped."""
+        z, c, (z_before, c_before, age) = now
+        momentum = (age / (age + 3))[:, None]
+        ahead = Iterate(z + momentum * (z - z_before), c + momentum * (c - c_before), ())
+        z_new, c_new, _ = super().step(engine, b, ahead, violation)
+        rise = engine.problem.lam * (jnp.abs(z_new) - jnp.abs(z)) - (c + c_new) / 2 * (z_new - z)
+        keep = (rise.sum(-1) <= 0) | (age == 0)
+        z_new, c_new = rows.select(keep, (z_new, c_new), (z, c))
+        return Iterate(z_new, c_new, (z, c, jnp.where(keep, age + 1, 0)))
+
+
+class _Move(NamedTuple):
+    shift: Batch
+    pushed: Batch  # G·shift
+    stiffness: Float[Array, " n"]  # shiftᵀG·shift, or infinity to forget the move
+    length: Float[Array, " n"]  # the running guess at a good step length
+
+
+@dataclasses.dataclass(frozen=True)
+class ActiveSetCG(Solver):
+    """Conjugate gradients on a support that changes as it goes; the default solver.
+
+    While the signs of the code stay fixed the Lasso is a quadratic, and these steps solve its
+    linear system on the support. Their number therefore depends on the conditioning of the
+    atoms in use, where FISTA's depends on that of the whole dictionary. An atom leaves when it
+    reaches zero, and enters only when its violation is near the largest. Every step is an exact
+    line search, so the objective never rises. Takes ``max_steps`` and ``tol``.
+    """
+
+    def setup(self, problem: Problem, unit: Float[Array, " p"]) -> Float[Array, ""]:
+        """The share of the largest violation that lets an atom enter.
+
+        Coherent atoms that enter together mostly have to leave again. Nearly orthogonal ones
+        can all enter at once.
+        """
+        if problem.gram is None:
+            return jnp.asarray(0.7, unit.dtype)
+        cosines = jnp.abs(problem.gram) * unit * unit[:, None]
+        coherence = jnp.where(jnp.eye(problem.atoms, dtype=bool), 0, cosines).max()
+        return jnp.minimum(0.7, 4 * coherence**2)
+
+    def start(self, z: Batch, c: Batch) -> _Move:
+        """No previous move."""
+        ones = jnp.ones_like(z[:, 0])
+        return _Move(jnp.zeros_like(z), jnp.zeros_like(z), jnp.inf * ones, ones)
+
+    def step(self, engine: Engine, b: Batch, now: Iterate, violation: Array) -> Iterate:
+        """Bend a conjugate direction so that no sign flips, then search along it."""
+        problem, unit, gate = engine
+        z, c, last = now
+        active = z != 0
+        descent = problem.descent(z, c)
+        allowed = active | (jnp.abs(descent) * unit >= gate * violation[:, None])
+        steepest = jnp.where(allowed, descent * unit**2, 0)
+        carry = jnp.maximum(-inner(steepest, last.pushed) / last.stiffness, 0)
+        shift = last.length[:, None] * (steepest + carry[:, None] * last.shift * active)
+        shift = jnp.where(shift * jnp.sign(z) < -jnp.abs(z), -z, shift)
+
+        pushed = problem.curvature(shift)
+        stiffness = jnp.maximum(inner(shift, pushed), jnp.finfo(z.dtype).tiny)
+        ideal = inner(shift, descent) / stiffness
+        # An atom reaches zero after 1 / closing of the shift.
+        closing = jnp.where(active, -shift / z, 0)
+        first = closing.max(-1)
+        blocked = ideal * first >= 1
+        size = jnp.where(blocked, 1 / first, jnp.clip(ideal, 0, 1e6))
+        leaves = blocked[:, None] & (closing >= first[:, None] * (1 - 4 * jnp.finfo(z.dtype).eps))
+        move = _Move(
+            shift,
+            pushed,
+            jnp.where(size > 0, stiffness, jnp.inf),
+            jnp.clip(last.length * jnp.sqrt(jnp.clip(ideal, 0.1, 10)), 1e-8, 1e8),
+        )
+        size = size[:, None]
+        return Iterate(jnp.where(leaves, 0, z + size * shift), c - size * pushed, move)

@@ -1,0 +1,140 @@
+"""Run a computation whose rows are independent: in chunks, across devices and under ``vmap``."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Bool, PyTree
+
+State = TypeVar("State")
+RowFunction = Callable[[Any, Any], Any]
+
+
+def count(rows: PyTree) -> int:
+    """The length of the leading axis that all leaves share."""
+    return int(jax.tree.leaves(rows)[0].shape[0])
+
+
+def take(rows: State, index: Any) -> State:
+    """Index the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], rows)
+
+
+def select(mask: Bool[Array, " n"], new: State, old: State) -> State:
+    """Rows of ``new`` where ``mask`` holds and rows of ``old`` elsewhere."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(jnp.expand_dims(mask, range(1, jnp.ndim(a))), a, b), new, old
+    )
+
+
+def flatten(array: Array, batch: tuple[int, ...]) -> Array:
+    """Merge the leading axes ``batch`` into one."""
+    return array.reshape(math.prod(batch), *array.shape[len(batch) :])
+
+
+def unflatten(rows: State, batch: tuple[int, ...]) -> State:
+    """Undo `flatten` on every leaf."""
+    return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), rows)
+
+
+def chunk_rows(width: int) -> int:
+    """How many rows of ``width`` numbers to work on at once.
+
+    A CPU wants its working arrays in cache. An accelerator wants them large enough to hide the
+    cost of launching a kernel.
+    """
+    if jax.default_backend() == "cpu":
+        return max(2**17 // width, min(512, 2**22 // width), 1)
+    return max(2**25 // width, 1)
+
+
+def map_rows(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:
+    """``function(shared, rows)``, at most ``chunk`` rows at a time on each device.
+
+    ``function`` must treat rows independently and close over no traced value. An axis that
+    ``vmap`` adds to ``rows`` alone is folded into the batch, so it costs nothing. The result
+    carries no gradient.
+    """
+
+    def local(shared: PyTree, rows: PyTree) -> PyTree:
+        return _in_chunks(function, shared, rows, chunk)
+
+    @jax.custom_batching.custom_vmap
+    def call(shared: PyTree, rows: PyTree) -> PyTree:
+        return _on_devices(local, shared, rows)
+
+    @call.def_vmap
+    def fold(size: int, batched: PyTree, shared: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
+        if any(jax.tree.leaves(batched[0])):
+            axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
+            result = jax.vmap(local, axes)(shared, rows)
+        else:
+            rows = jax.tree.map(
+                lambda leaf, mapped: leaf if mapped else lax.broadcast(leaf, (size,)),
+                rows,
+                batched[1],
+            )
+            batch = jax.tree.leaves(rows)[0].shape[:2]
+            result = unflatten(call(shared, jax.tree.map(lambda a: flatten(a, batch), rows)), batch)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return call(*lax.stop_gradient((shared, rows)))
+
+
+def until_done(
+    step: Callable[[State, Any], State],
+    live: Callable[[State, Any], Bool[Array, " n"]],
+    state: State,
+    rows: PyTree,
+    shrink: int = 8,
+) -> State:
+    """Repeat ``state = step(state, rows)`` until no row is ``live``.
+
+    Once all but one row in ``shrink`` are done, the rest carry on in a smaller batch, so a slow
+    row does not hold up the others. ``step`` must leave the result in a finished row as it is.
+    """
+    few = count(state) // shrink
+    few = few if few >= 16 else 0
+    state = lax.while_loop(lambda s: live(s, rows).sum() > few, lambda s: step(s, rows), state)
+    if not few:
+        return state
+    _, index = lax.top_k(live(state, rows).astype(jnp.float32), few)
+    rest = until_done(step, live, take(state, index), take(rows, index), shrink)
+    return jax.tree.map(lambda a, b: a.at[index].set(b, unique_indices=True), state, rest)
+
+
+def _in_chunks(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:
+    n = count(rows)
+    if 0 < n <= chunk:
+        return function(shared, rows)
+    chunks = max(math.ceil(n / chunk), 1)
+    size = max(math.ceil(n / chunks), 1)
+    traced_once = jax.jit(function)
+    shapes = traced_once.eval_shape(
+        shared, jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape[1:]), a.dtype), rows)
+    )
+    empty = jax.tree.map(lambda a: jnp.zeros((n, *a.shape[1:]), a.dtype), shapes)
+
+    def fill(i: Array, result: PyTree) -> PyTree:
+        start = jnp.minimum(i * size, n - size)  # the last chunk overlaps, so nothing is padded
+        part = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows)
+        return jax.tree.map(
+            lambda whole, new: lax.dynamic_update_slice_in_dim(whole, new, start, 0),
+            result,
+            traced_once(shared, part),
+        )
+
+    return lax.fori_loop(0, chunks, fill, empty) if n else empty
+
+
+def _on_devices(function: RowFunction, shared: PyTree, rows: PyTree) -> PyTree:
+    """Give each device of the arguments' mesh its own rows, and a loop that stops on its own."""
+    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((rows, shared))]
+    mesh = next((mesh for mesh in meshes if mesh.size > 1 and not mesh.manual_axes), None)
+    if mesh is None:
+        return function(shared, rows)
+    return function(shared, rows)
