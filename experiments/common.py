@@ -44,7 +44,7 @@ def images(name: str, data_dir: Path | None) -> tuple[datasets.Dataset, str]:
     try:
         data = datasets.load(name, data_dir=data_dir)
         source = _TITLES.get(name) or Path(name).name
-    except OSError as error:
+    except datasets.DownloadError as error:
         if name != "mnist" or data_dir or os.environ.get("JSC_DATA_DIR"):
             raise
         print(f"MNIST could not be downloaded: {error}", file=sys.stderr)
