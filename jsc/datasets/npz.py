@@ -1,6 +1,7 @@
 """NumPy archives, as `numpy.savez` and Keras write them."""
 
 import math
+import tokenize
 import zipfile
 from pathlib import Path
 
@@ -38,11 +39,16 @@ def read(path: Path) -> Parts:
 
 def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
     name = member.filename.removesuffix(".npy")
-    if member.flag_bits & 1 or member.header_offset < 0:
-        raise ValueError(f"{name} is encrypted or damaged")
+    known = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    if not known or member.flag_bits & 1 or member.header_offset < 0:
+        raise ValueError(f"{name} is damaged, encrypted or not compressed as NumPy does it")
     with archive.open(member) as file:
         short = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(file)
+        read_header = npy.read_array_header_1_0 if short else npy.read_array_header_2_0
+        try:
+            shape, _, dtype = read_header(file)
+        except (SyntaxError, TypeError, tokenize.TokenError) as error:
+            raise ValueError(f"the header of {name} is damaged") from error
         if dtype.hasobject:
             raise ValueError(
                 f"{name} holds Python objects, and jsc never unpickles. Save it as "

@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import math
 import tarfile
-import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -51,7 +50,6 @@ def reading(source: Path | str) -> Iterator[None]:
         NotImplementedError,
         gzip.BadGzipFile,
         tarfile.TarError,
-        tokenize.TokenError,
         zipfile.BadZipFile,
         zlib.error,
     ) as error:
