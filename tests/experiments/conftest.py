@@ -1,0 +1,16 @@
+import pooch
+import pytest
+from matplotlib import pyplot
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    """A machine with no screen, no cached data and no network."""
+
+    def refuse(*args, **keywords):
+        raise ConnectionError("no network")
+
+    pyplot.switch_backend("agg")
+    monkeypatch.setattr(pooch, "retrieve", refuse)
+    monkeypatch.setattr(pooch, "os_cache", lambda name: tmp_path / "cache")
+    monkeypatch.delenv("JSC_DATA_DIR", raising=False)
