@@ -1,0 +1,1 @@
+"""Time jsc beside its peers: ``python -m benchmarks``."""

@@ -1,0 +1,59 @@
+"""Measurements that need a process of their own. That process imports no peer."""
+
+import functools
+import multiprocessing
+import resource
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+import jsc
+from benchmarks.measure import Row, compiled, race, timed
+
+
+def run(function: Callable[..., Row], *args: Any) -> Row:
+    """``function(*args)`` where nothing is compiled yet.
+
+    A child of the fork server, unlike a spawned one, does not inherit its parent's peak memory.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(function, *jax.device_get(args)).result()
+
+
+def first_call(dictionary: np.ndarray, x: np.ndarray, lam: float) -> Row:
+    """The first and second plain calls of `jsc.encode`."""
+    call = functools.partial(jsc.encode, *jax.device_put((dictionary, x)), lam)
+    first, second = timed(call)[0], timed(call)[0]
+    return {
+        "signals": len(x),
+        "first call (s)": first,
+        "second call (s)": second,
+        "compilation (s)": first - second,
+        "peak MB": _peak_megabytes(),
+    }
+
+
+def certify(model: jsc.Model, x: np.ndarray) -> Row:
+    """`jsc.certify` with its witness, and `jsc.encode`."""
+    compilation, call = timed(lambda: compiled(jsc.certify, model, x))
+    ((encoding, _),) = race(compiled(jsc.encode, model.dictionary, x, model.lam), budget=0.7)
+    ((certifying, certificate),) = race(call, budget=1)
+    return {
+        "signals": len(x),
+        "encode (s)": encoding,
+        "certify (s)": certifying,
+        "ratio": certifying / encoding,
+        "median radius": float(np.median(certificate.radius)),
+        "compilation (s)": compilation,
+        "peak MB": _peak_megabytes(),
+    }
+
+
+def _peak_megabytes() -> float:
+    """The most memory that this process has held on the host."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6

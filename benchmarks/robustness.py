@@ -1,0 +1,68 @@
+"""The suites that time certificates and attacks."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jsc
+from benchmarks import fresh, peers
+from benchmarks.measure import Row, compiled, race
+from benchmarks.workloads import Workloads
+
+_RADIUS, _STEPS = 0.15, 25
+
+
+def certify(workloads: Workloads) -> Iterator[Row]:
+    """jsc.certify against jsc.encode on MNIST, each model in a new process."""
+    x = workloads.mnist.x_test[: workloads.size(10_000)]
+    for name in "supervised", "unsupervised":
+        yield {"model": name} | fresh.run(fresh.certify, getattr(workloads, name), x)
+
+
+def classes(workloads: Workloads) -> Iterator[Row]:
+    """jsc.certify with 10 and 100 random classes on the supervised dictionary."""
+    model, x = workloads.supervised, workloads.mnist.x_test[: workloads.size(2000)]
+    weights = jax.random.normal(workloads.key, (len(model.weights), 100))
+    counts = 10, 100
+    models = (model.replace(weights=weights[:, :k], bias=jnp.zeros(k)) for k in counts)
+    results = race(*(compiled(jsc.certify, model, x) for model in models))
+    for count, (seconds, _) in zip(counts, results, strict=True):
+        ratio = seconds / results[0][0]
+        yield {"classes": count, "signals": len(x), "time (s)": seconds, "ratio": ratio}
+
+
+def attack(workloads: Workloads) -> Iterator[Row]:
+    """ℓ2 PGD on the supervised model at radius 0.15: one start and 25 steps."""
+    model, n = workloads.supervised, workloads.size(1000)
+    x, y = jnp.asarray(workloads.mnist.x_test[:n]), jnp.asarray(workloads.mnist.y_test[:n])
+    calls = {
+        "jsc": lambda: jsc.pgd(model, x, y, _RADIUS, key=workloads.key, steps=_STEPS, restarts=1).x
+    }
+    if peers.installed("foolbox"):
+        calls["Foolbox"] = _foolbox(model, x, y)
+    for call in calls.values():
+        call()
+    results = race(*calls.values())
+    for name, (seconds, found) in zip(calls, results, strict=True):
+        inside = np.linalg.norm(found - x, axis=1) <= _RADIUS * (1 + 1e-5)
+        yield {
+            "attack": name,
+            "signals": len(x),
+            "time (s)": seconds,
+            "jsc's speed-up": seconds / results[0][0],
+            "success rate": float(np.mean(inside & (jsc.predict(model, found) != y))),
+        }
+    if "Foolbox" not in calls:
+        yield {"attack": "Foolbox", "note": "absent"}
+
+
+def _foolbox(model: jsc.Model, x: jax.Array, y: jax.Array) -> Callable[[], jax.Array]:
+    """Foolbox's PGD on jsc's compiled scores, with the paper's step of a third of the radius."""
+    import foolbox
+
+    wrapped = foolbox.JAXModel(functools.partial(jax.jit(jsc.scores), model), bounds=(-2, 2))
+    pgd = foolbox.attacks.L2PGD(rel_stepsize=1 / 3, steps=_STEPS)
+    return lambda: pgd.run(wrapped, x, y, epsilon=_RADIUS)
