@@ -121,8 +121,10 @@ def _shortened(workload: Workload) -> Workload:
 
 
 def _beside_spams(workload: Workload, gram: bool = False, budget: float = 1.0) -> list[Row]:
-    arrays = jax.device_put((workload.dictionary, workload.x))
-    calls: dict[str, Callable] = {"jsc": functools.partial(jsc.encode, *arrays, workload.lam)}
+    dictionary, signals = jax.device_put((workload.dictionary, workload.x))
+    calls: dict[str, Callable] = {
+        "jsc": functools.partial(jsc.encode, dictionary, signals, workload.lam)
+    }
     calls["jsc"]()
     rivals = {"SPAMS": peers.spams_lasso} | ({"SPAMS, Gram": peers.spams_gram} if gram else {})
     if peers.installed("spams"):

@@ -26,7 +26,7 @@ def run(function: Callable[..., Row], *args: Any) -> Row:
 
 def first_call(dictionary: np.ndarray, x: np.ndarray, lam: float) -> Row:
     """The first and second plain calls of `jsc.encode`."""
-    call = functools.partial(jsc.encode, *jax.device_put((dictionary, x)), lam)
+    call = functools.partial(jsc.encode, jax.device_put(dictionary), jax.device_put(x), lam)
     first, second = timed(call)[0], timed(call)[0]
     return {
         "signals": len(x),

@@ -127,8 +127,8 @@ def _jaxopt(workload: Workload, use_gram: bool) -> list[Solve]:
                 batch_size=batch,
             )
 
-    shared = jax.device_put((workload.dictionary, gram))
-    return [functools.partial(solve, *shared, k * TOLERANCE) for k in (2, 0.7, 0.2)]
+    dictionary, gram = jax.device_put((workload.dictionary, gram))
+    return [functools.partial(solve, dictionary, gram, k * TOLERANCE) for k in (2, 0.7, 0.2)]
 
 
 def torch_fista(workload: Workload, device: str = "cuda") -> list[Solve]:

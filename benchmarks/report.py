@@ -12,7 +12,7 @@ from experiments.common import pyplot
 def cell(value: Any) -> str:
     """A number to three figures or the nearest unit; anything else as it is."""
     if isinstance(value, int | float | np.number):
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        return f"{value:,.0f}" if abs(float(value)) >= 100 else f"{value:.3g}"
     return str(value).replace("|", r"\|")
 
 

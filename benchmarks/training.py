@@ -104,8 +104,15 @@ def dictionary(workloads: Workloads) -> Iterator[Row]:
             continue
         x = workloads.mnist.x_train if workload.name == "coherent" else workloads.patches[0]
         x, held_out = x[: 2 * workloads.size(10_240)], workload.first(1000)
-        options = {"atoms": 256, "lam": workload.lam, "epochs": 1, "batch_size": _LEARN_BATCH}
-        learn = functools.partial(jsc.learn_dictionary, x, key=workloads.key, **options)
+        learn = functools.partial(
+            jsc.learn_dictionary,
+            x,
+            atoms=256,
+            lam=workload.lam,
+            key=workloads.key,
+            epochs=1,
+            batch_size=_LEARN_BATCH,
+        )
         learn()
         ((ours, found),) = race(learn)
         target = _objective(held_out, found)

@@ -117,6 +117,7 @@ class Workloads:
         yield Workload("cosines", _unit(np.kron(cosines, cosines)), self.patches[1][:n], 0.05)
 
     def _build(self, name: str) -> Workload | None:
+        x: np.ndarray | jax.Array
         if name == "supervised":
             model = self.supervised
             dictionary, x, lam = model.dictionary, self.mnist.x_test, float(model.lam)
