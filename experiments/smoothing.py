@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,11 +29,14 @@ def compare(
     x, y = jax.device_put(x[:n]), y[:n]
     runs = {}
     for name, method in (("Dual certificate", "dual"), ("Equation 6", "paper")):
-        runs[name] = _compiled(functools.partial(jsc.certify, method=method), model, x)
+        certify = jax.jit(jsc.certify, static_argnames="method").lower(model, x, method=method)
+        runs[name] = functools.partial(certify.compile(), model, x)
     smooth = functools.partial(jsc.smooth, samples=samples, selection=selection, alpha=ALPHA)
-    smooth = _compiled(smooth, model, x, 0.1, key=key).func
+    compiled = jax.jit(smooth).lower(model, x, SIGMAS[0], key=key).compile()
     for sigma, noise_key in zip(SIGMAS, jax.random.split(key, len(SIGMAS)), strict=True):
-        runs[f"Smoothing, σ = {sigma}"] = functools.partial(smooth, model, x, sigma, key=noise_key)
+        runs[f"Smoothing, σ = {sigma}"] = functools.partial(
+            compiled, model, x, sigma, key=noise_key
+        )
 
     curves, methods = {}, []
     for name, run in tqdm(runs.items(), desc="smoothing", unit="method"):
@@ -62,9 +64,3 @@ def compare(
     )
     settings = {"images": len(x), "samples": samples, "selection": selection, "alpha": ALPHA}
     return figure, {**settings, "methods": methods, "radii": RADII, "curves": curves}
-
-
-def _compiled(function: Callable, *args: Any, **keywords: Any) -> functools.partial:
-    return functools.partial(
-        jax.jit(function).lower(*args, **keywords).compile(), *args, **keywords
-    )

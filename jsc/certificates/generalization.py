@@ -9,11 +9,10 @@ import numpy as np
 
 from jsc import inputs
 from jsc.certificates.gap import babel, encoder_gap
+from jsc.certificates.paper import UNIT_TOLERANCE, has_unit_atoms
 from jsc.encoder.problem import norm
 from jsc.inputs import ArrayLike
 from jsc.model import Model, pose_model
-
-_UNIT_TOLERANCE = 1e-4
 
 _FAILURES = {
     "radius": "the radius is not below 1",
@@ -188,17 +187,15 @@ def measure_bound(
         weight_norm=jax.lax.map(lambda w: norm(weights - w).max(), weights).max(),
         **settings,
     )
-    fewest = jnp.where(bounds.samples_needed < np.inf, bounds.samples_needed, np.inf).argmin()
-    best = jnp.where(
-        bounds.valid.any(), jnp.where(bounds.valid, bounds.value, np.inf).argmin(), fewest
-    )
+    smallest = jnp.where(bounds.valid, bounds.value, np.inf).argmin()
+    best = jnp.where(bounds.valid.any(), smallest, bounds.samples_needed.argmin())
     bound = jax.tree.map(lambda leaf: leaf[best], bounds)
     scope = {
         "binary": classifier.classes == 2,
         "no_bias": (classifier.bias == classifier.bias[0]).all(),
         "plain_lasso": (problem.l2 == 0) & (not problem.positive),
-        "unit_atoms": (abs(problem.atom_norms() - 1) <= _UNIT_TOLERANCE).all(),
-        "unit_signals": (norm(x) <= 1 + _UNIT_TOLERANCE).all(),
+        "unit_atoms": has_unit_atoms(problem),
+        "unit_signals": (norm(x) <= 1 + UNIT_TOLERANCE).all(),
     }
     valid = bound.valid & jnp.array(list(scope.values())).all()
     return bound._replace(conditions=bound.conditions | scope, valid=valid)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -50,6 +51,7 @@ class _Plan(NamedTuple):
     samples: int
     alpha: float
     batch_size: int
+    classes: int
 
 
 def smooth(
@@ -93,22 +95,23 @@ def smooth(
     _check_draws(selection, samples, alpha)
     if (sigma := inputs.numbers(sigma, "sigma")).shape:
         raise ValueError(f"sigma must be a scalar; got shape {sigma.shape}.")
-    if callable(model):
-        x = inputs.floats(x, "x")
-        if x.shape[-1:] in ((), (0,)):
-            raise ValueError(f"x must hold signals, (..., d); got shape {x.shape}.")
-        # Traced anew on each call, since a function may read state that has changed.
-        run = jax.jit(functools.partial(_smooth, model), static_argnames="plan")
-    else:
+    run: Callable[..., SmoothCertificate]
+    if isinstance(model, Model):
         classifier, x = pose_model(model, x)
         classifier.check()
+        inputs.check_rows(x)
+        classes = classifier.classes
         run = functools.partial(_smooth_model, encoder.choose(solver), classifier)
+    else:
+        x, classes = inputs.pose_function(model, x)
+        # Traced anew on each call, since a function may read state that has changed.
+        run = jax.jit(functools.partial(_smooth, model), static_argnames="plan")
     sigma = inputs.cast(sigma, x.dtype)
     inputs.check_positive(sigma, "sigma")
-    inputs.check_rows(x)
     batch_size = rows.chunk_rows(x.shape[-1]) if batch_size is None else batch_size
     inputs.check_count(batch_size, "batch_size")
-    return run(x, sigma, key, plan=_Plan(int(selection), int(samples), float(alpha), batch_size))
+    plan = _Plan(int(selection), int(samples), float(alpha), int(batch_size), classes)
+    return run(x, sigma, key, plan=plan)
 
 
 def _check_draws(selection: int, samples: int, alpha: float) -> None:
@@ -158,15 +161,8 @@ def _tally(
     """
     (n, d), draws = x.shape, plan.selection + plan.samples
     size = max(min(plan.batch_size, n * draws), 1)
-    scores = jax.eval_shape(function, jax.ShapeDtypeStruct((size, d), x.dtype))
-    shape = getattr(scores, "shape", ())
-    if len(shape) != 2 or shape[0] != size or shape[1] < 2:
-        raise ValueError(
-            "model must map (n, d) signals to (n, K) scores with K ≥ 2; "
-            f"for {(size, d)} it gave shape {shape}."
-        )
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: tuple) -> tuple:
         first_row, first_draw, key, tally = state
         key, noise_key = jax.random.split(key)
         ahead, draw = jnp.divmod(first_draw + jnp.arange(size + 1, dtype=jnp.int32), draws)
@@ -174,14 +170,10 @@ def _tally(
         noise = sigma * jax.random.normal(noise_key, (size, d), x.dtype)
         label = top_class(lax.stop_gradient(function(x.take(row[:-1], 0, mode="clip") + noise)))
         vote = (label != ABSTAIN).astype(jnp.int32)
-        return (
-            row[-1],
-            draw[-1],
-            key,
-            tally.at[row[:-1], estimating[:-1], label].add(vote, mode="drop"),
-        )
+        tally = tally.at[row[:-1], estimating[:-1], label].add(vote, mode="drop")
+        return row[-1], draw[-1], key, tally
 
-    start = (jnp.int32(0), jnp.int32(0), key, jnp.zeros((n, 2, shape[1]), jnp.int32))
+    start = (jnp.int32(0), jnp.int32(0), key, jnp.zeros((n, 2, plan.classes), jnp.int32))
     return lax.while_loop(lambda state: state[0] < n, step, start)[-1] if n else start[-1]
 
 

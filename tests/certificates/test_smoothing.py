@@ -121,6 +121,13 @@ def test_radii_carry_no_gradient():
     assert not any(np.any(gradient) for gradient in gradients)
 
 
+def test_float64_signals_give_float64_radii():
+    with jax.enable_x64(True):
+        radius = jsc.smooth(halves, [9.0], 0.5, key=KEY).radius
+        assert radius.dtype == np.float64
+        assert 0 < 0.5 * stats.norm.ppf(1e-4 ** (1 / 1000)) - radius < 1e-8
+
+
 def test_no_rows():
     assert jsc.smooth(halves, np.zeros((0, 2)), 0.5, key=KEY).radius.shape == (0,)
 
