@@ -1,7 +1,10 @@
 """Turn images into signals, and radii from one's units into the other's."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jsc import inputs
@@ -15,26 +18,32 @@ def normalize(images: ArrayLike) -> tuple[Float[Array, "n d"], Float[Array, " n"
     Returns:
         The signals, and the norm that was removed from each. A constant image gives zeros.
     """
-    images = inputs.floats(images, "images")
+    images = inputs.numbers(images, "images")
     if images.ndim < 2 or 0 in images.shape[1:]:
         raise ValueError(
             f"normalize takes a batch of images, (n, ...); got shape {images.shape}. "
             "For one image, pass image[None]."
         )
-    x, scale = _normalize(images)
+    dtype = inputs.working_dtype(images)
+    flat = images.reshape(len(images), math.prod(images.shape[1:]))
+    if isinstance(flat, np.ndarray) and not np.can_cast(flat.dtype, dtype):
+        # Rounding first would lose the detail of an image with a large offset.
+        with np.errstate(invalid="ignore"):
+            flat = np.subtract(flat, flat[:, :1], dtype=np.float64)
+    x, scale = _normalize(inputs.cast(flat, dtype))
     if not inputs.is_traced(scale) and not jnp.isfinite(scale).all():
-        inputs.check_rows(jax.lax.collapse(images, 1), "images")
+        inputs.check_rows(inputs.cast(flat, dtype), "images")
     return x, scale
 
 
 @jax.jit
-def _normalize(images: Float[Array, "n ..."]) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:
-    flat = jax.lax.collapse(images, 1)
+def _normalize(flat: Float[Array, "n d"]) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:
     flat -= flat[:, :1]  # makes a constant image exactly zero, which its rounded mean would not
     flat -= flat.mean(-1, keepdims=True)
-    energy = inner(flat, flat)
-    scale = jnp.sqrt(jnp.where(energy == 0, 1, energy))
-    return flat / scale[:, None], jnp.where(energy == 0, 0, scale)
+    peak = jax.lax.stop_gradient(jnp.abs(flat).max(-1))  # keeps the squares from underflowing
+    flat /= jnp.where(peak == 0, 1, peak)[:, None]
+    length = jnp.sqrt(jnp.where(peak == 0, 1, inner(flat, flat)))
+    return flat / length[:, None], peak * length
 
 
 # `normalize` rounds, so its signal lies slightly off the exact one and its scale is inexact.

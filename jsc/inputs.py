@@ -31,7 +31,7 @@ def numbers(value: ArrayLike, name: str) -> Any:
 
 def working_dtype(*arrays: Any) -> np.dtype:
     """float64 if an array has that type and JAX allows it, otherwise float32."""
-    wide = any(array.dtype == np.float64 for array in arrays)
+    wide = any(array.dtype.kind == "f" and array.dtype.itemsize >= 8 for array in arrays)
     return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
 
 
@@ -96,7 +96,52 @@ def check_count(value: Any, name: str, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
 
 
-def check_rows(x: Any, name: str = "x") -> None:
+def pose_function(function: Any, x: ArrayLike) -> tuple[Float[Array, "... d"], int]:
+    """Signals for a function from ``(n, d)`` to ``(n, K)`` scores, and ``K``."""
+    if not callable(function):
+        raise TypeError(f"model must be a jsc.Model or a function; got {type(function).__name__}.")
+    x = floats(x, "x")
+    if x.shape[-1:] in ((), (0,)):
+        raise ValueError(f"x must hold signals, (..., d); got shape {x.shape}.")
+    check_rows(x)
+    trial = jax.ShapeDtypeStruct((3, x.shape[-1]), x.dtype)
+    shape = getattr(jax.eval_shape(lambda a: function(a), trial), "shape", ())
+    if len(shape) != 2 or shape[0] != 3 or shape[1] < 2:
+        raise ValueError(
+            "model must map (n, d) signals to (n, K) scores with K ≥ 2; "
+            f"for {trial.shape} it gave shape {shape}."
+        )
+    return x, shape[1]
+
+
+def per_signal(value: ArrayLike, name: str, x: Any) -> Float[Array, "*batch"]:
+    """A length that is one scalar or one per signal, as one per signal."""
+    value, batch = numbers(value, name), x.shape[:-1]
+    if value.shape not in ((), batch):
+        raise ValueError(f"{name} must be a scalar or one per signal, {batch}; got {value.shape}.")
+    check_positive(value, name, or_zero=True)
+    return jnp.broadcast_to(jnp.asarray(value, working_dtype(x)), batch)
+
+
+def labels(y: ArrayLike, batch: tuple[int, ...], classes: int | None = None) -> Any:
+    """One label per signal as integers, each from 0 to ``classes − 1`` where concrete."""
+    y = numbers(y, "The labels y")
+    if y.shape != batch:
+        raise ValueError(f"y must hold one label per signal, shape {batch}; got {y.shape}.")
+    if not is_traced(y):
+        with jax.ensure_compile_time_eval():
+            bad = (y < 0) | (y >= (classes or np.inf)) | (y % 1 != 0)
+            wrong = bool(bad.any())
+        if wrong:
+            top = "K − 1" if classes is None else classes - 1
+            raise ValueError(
+                f"The labels y must be integers from 0 to {top}; got {y[bad].ravel()[0]} in "
+                f"{name_rows(bad)}."
+            )
+    return y.astype(np.int32)
+
+
+def check_rows(x: Any, name: str = "x", first: int = 0) -> None:
     """Refuse concrete signals that are not finite, or whose norm is not, naming the rows."""
     if is_traced(x):
         return
@@ -104,14 +149,15 @@ def check_rows(x: Any, name: str = "x") -> None:
     with np.errstate(over="ignore", invalid="ignore"):
         bad = ~np.isfinite(np.einsum("...d,...d->...", x, x))
     if bad.any():
+        where = name_rows(bad, first)
         if np.isfinite(x[bad]).all():
-            raise ValueError(f"{name} overflows {x.dtype} in {name_rows(bad)}. Scale it down.")
-        raise ValueError(f"{name} holds NaN or infinity in {name_rows(bad)}.")
+            raise ValueError(f"{name} overflows {x.dtype} in {where}. Scale it down.")
+        raise ValueError(f"{name} holds NaN or infinity in {where}.")
 
 
-def name_rows(mask: Any) -> str:
+def name_rows(mask: Any, first: int = 0) -> str:
     """'row 3', or 'rows 3, 5, 8 and 2 more', for an error message."""
-    found = np.argwhere(np.atleast_1d(mask))
+    found = np.argwhere(np.atleast_1d(mask)) + first
     names = [str(i[0] if len(i) == 1 else tuple(i)) for i in found[:5].tolist()]
     more = f" and {len(found) - 5} more" if len(found) > 5 else ""
     return f"row{'s' * (len(found) > 1)} {', '.join(names)}{more}"

@@ -106,6 +106,14 @@ def pose_model(model: Model, x: ArrayLike) -> tuple[Classifier, Signals]:
     return Classifier(problem, inputs.cast(weights, x.dtype), inputs.cast(bias, x.dtype)), x
 
 
+def pose_labelled(
+    model: Model, x: ArrayLike, y: ArrayLike
+) -> tuple[Classifier, Signals, Int[Array, "*batch"]]:
+    """`pose_model`, with one checked label per signal."""
+    classifier, x = pose_model(model, x)
+    return classifier, x, inputs.labels(y, x.shape[:-1], classifier.classes)
+
+
 def scores(model: Model, x: ArrayLike, *, solver: Solver | None = None) -> Scores:
     """Class scores, ``(..., K)``. Fails as `encode` does: an error, or NaN when traced."""
     classifier, x = pose_model(model, x)

@@ -7,11 +7,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, PyTree
 
 State = TypeVar("State")
 RowFunction = Callable[[Any, Any], Any]
+BLOCK_ENTRIES = 2**26
+"""NumPy data with more numbers than this reaches the device a block at a time."""
 
 
 def count(rows: PyTree) -> int:
@@ -26,9 +29,11 @@ def take(rows: State, index: Any) -> State:
 
 def select(mask: Bool[Array, " n"], new: State, old: State) -> State:
     """Rows of ``new`` where ``mask`` holds and rows of ``old`` elsewhere."""
-    return jax.tree.map(
-        lambda a, b: jnp.where(jnp.expand_dims(mask, range(1, jnp.ndim(a))), a, b), new, old
-    )
+
+    def pick(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(mask, range(1, max(jnp.ndim(a), jnp.ndim(b)))), a, b)
+
+    return jax.tree.map(pick, new, old)
 
 
 def flatten(array: Array, batch: tuple[int, ...]) -> Array:
@@ -52,6 +57,28 @@ def chunk_rows(width: int) -> int:
     return max(2**25 // width, 1)
 
 
+def blocks(rows: PyTree) -> list[slice]:
+    """Even slices of a data set, each small enough to copy to a device whole."""
+    n = count(rows)
+    parts = math.ceil(sum(leaf.size for leaf in jax.tree.leaves(rows)) / BLOCK_ENTRIES)
+    size = max(math.ceil(n / max(parts, 1)), 1)
+    return [slice(start, start + size) for start in range(0, max(n, 1), size)]
+
+
+def gathered(tree: State) -> State:
+    """Bring arrays that span several processes to this one."""
+    return jax.tree.map(
+        lambda a: (
+            a if getattr(a, "is_fully_addressable", True) else process_allgather(a, tiled=True)
+        ),
+        tree,
+    )
+
+
+def automatic(tree: State) -> State:
+    return tree
+
+
 def map_rows(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:
     """``function(shared, rows)``, at most ``chunk`` rows at a time on each device.
 
@@ -61,7 +88,7 @@ def map_rows(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) ->
     """
 
     def local(shared: PyTree, rows: PyTree) -> PyTree:
-        return _in_chunks(function, shared, rows, chunk)
+        return in_chunks(function, shared, rows, chunk)
 
     @jax.custom_batching.custom_vmap
     def call(shared: PyTree, rows: PyTree) -> PyTree:
@@ -90,24 +117,25 @@ def until_done(
     live: Callable[[State, Any], Bool[Array, " n"]],
     state: State,
     rows: PyTree,
-    shrink: int = 8,
+    levels: int = 3,
 ) -> State:
     """Repeat ``state = step(state, rows)`` until no row is ``live``.
 
-    Once all but one row in ``shrink`` are done, the rest carry on in a smaller batch, so a slow
-    row does not hold up the others. ``step`` must leave the result in a finished row as it is.
+    Once all but an eighth of the rows are done, the rest carry on in a smaller batch, so a slow
+    row does not hold up the others. Each of the ``levels`` sizes compiles ``step`` again.
+    ``step`` must leave the result in a finished row as it is.
     """
-    few = count(state) // shrink
-    few = few if few >= 16 else 0
+    few = count(state) // 8
+    few = few if few >= 16 and levels > 1 else 0
     state = lax.while_loop(lambda s: live(s, rows).sum() > few, lambda s: step(s, rows), state)
     if not few:
         return state
     _, index = lax.top_k(live(state, rows).astype(jnp.float32), few)
-    rest = until_done(step, live, take(state, index), take(rows, index), shrink)
+    rest = until_done(step, live, take(state, index), take(rows, index), levels - 1)
     return jax.tree.map(lambda a, b: a.at[index].set(b, unique_indices=True), state, rest)
 
 
-def _in_chunks(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:
+def in_chunks(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:
     n = count(rows)
     if 0 < n <= chunk:
         return function(shared, rows)

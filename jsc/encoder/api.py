@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jsc import inputs, rows
-from jsc.encoder.derivative import solve_signals
+from jsc.encoder.derivative import differentiable_solve
 from jsc.encoder.iterate import Solution
 from jsc.encoder.problem import Codes, Problem, Signals, pose
 from jsc.encoder.solvers import ActiveSetCG, Solver
@@ -96,7 +96,7 @@ def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None =
     """`lasso` for posed arguments, with no checks."""
     batch = x.shape[:-1]
     x, init = jax.tree.map(lambda a: rows.flatten(a, batch), (x, init))
-    return rows.unflatten(solve_signals(solver, problem, x, init), batch)
+    return rows.unflatten(differentiable_solve(solver, problem, x, init), batch)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -126,7 +126,8 @@ def explain_failure(
         raise ConvergenceError(
             f"The Lasso solver did not converge in {inputs.name_rows(~fine)}. Use the default "
             "solver, or raise its max_steps or tol. A very small lam or nearly dependent atoms "
-            "may need float64. jsc.lasso returns the best iterate without raising."
+            "may need float64, and signals with a norm under 1e-12 need scaling up. "
+            "jsc.lasso returns the best iterate without raising."
         )
 
 

@@ -17,34 +17,26 @@ from jaxtyping import Array, Bool, Float
 from jsc import rows
 from jsc.encoder import iterate
 from jsc.encoder.iterate import Solution
-from jsc.encoder.problem import Problem, inner, norm
-from jsc.encoder.solvers import Batch, Engine, Solver
+from jsc.encoder.problem import Problem, inner
+from jsc.encoder.solvers import Batch, Solver
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def solve_signals(
+def differentiable_solve(
     solver: Solver, problem: Problem, x: Float[Array, "n d"], init: Batch | None
 ) -> Solution:
-    """Solve for each row of ``x``. Invalid input gives NaN, and never counts as converged."""
-
-    def solve_chunk(shared: tuple[Engine, Array], chunk: tuple[Array, Array | None]) -> Solution:
-        (engine, valid), (x, init) = shared, chunk
-        size = norm(x)
-        valid &= jnp.isfinite(size)
-        tol = jnp.where(valid, solver.tolerance(x.dtype) * size, jnp.nan)
-        found = iterate.solve(solver, engine, engine.problem.correlate(x), tol, init)
-        code, residual = rows.select(valid, found[:2], (jnp.nan, jnp.nan))
-        return found._replace(code=code, kkt_residual=residual)
-
-    shared = iterate.build(solver, problem), problem.is_valid()
-    return rows.map_rows(solve_chunk, shared, (x, init), rows.chunk_rows(problem.atoms))
+    """Solve for each row of ``x``, in chunks."""
+    return rows.map_rows(
+        lambda engine, chunk: iterate.solve_signals(solver, engine, *chunk),
+        iterate.build(solver, problem),
+        (x, init),
+        rows.chunk_rows(problem.atoms),
+    )
 
 
-def _solve_signals_jvp(
-    solver: Solver, primals: tuple, tangents: tuple
-) -> tuple[Solution, Solution]:
+def _implicit_jvp(solver: Solver, primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
     problem, x, init = primals
-    solution = solve_signals(solver, problem, x, init)
+    solution = differentiable_solve(solver, problem, x, init)
     z = jnp.where(solution.converged[:, None], solution.code, 0)
     support = z != 0
     leaves, structure = jax.tree.flatten((problem, x))
@@ -83,7 +75,7 @@ def _solve_signals_jvp(
     return solution, Solution(dz, jnp.zeros_like(solution.kkt_residual), discrete, discrete)  # type: ignore[arg-type]
 
 
-solve_signals.defjvp(_solve_signals_jvp, symbolic_zeros=True)
+differentiable_solve.defjvp(_implicit_jvp, symbolic_zeros=True)
 
 
 class _Krylov(NamedTuple):

@@ -43,10 +43,22 @@ class _Task(NamedTuple):
 
 
 def build(solver: Solver, problem: Problem) -> Engine:
-    """Do the work that depends on the dictionary alone."""
+    """Do the work that depends on the dictionary alone. An invalid problem gets NaN norms."""
     problem = problem.prepared()
-    unit = problem.inverse_norms()
+    unit = jnp.where(problem.is_valid(), problem.inverse_norms(), jnp.nan)
     return Engine(problem, unit, solver.setup(problem, unit))
+
+
+def solve_signals(
+    solver: Solver, engine: Engine, x: Float[Array, "n d"], init: Batch | None = None
+) -> Solution:
+    """`solve` to the solver's own tolerance. Invalid input gives NaN, and never converges."""
+    size = norm(x)
+    valid = jnp.isfinite(size) & jnp.isfinite(engine.unit).all()
+    tol = jnp.where(valid, solver.tolerance(x.dtype) * size, jnp.nan)
+    found = solve(solver, engine, engine.problem.correlate(x), tol, init)
+    code, residual = rows.select(valid, found[:2], (jnp.nan, jnp.nan))
+    return found._replace(code=code, kkt_residual=residual)
 
 
 def solve(
@@ -90,6 +102,9 @@ def solve(
     else:
         z = jnp.where(jnp.isfinite(init) & (problem.magnitude(init) > 0), init, 0)
         c = b - problem.curvature(z)
+        # A start that is worse than no code at all is dropped.
+        helps = (problem.lam * jnp.abs(z) - (b + c) / 2 * z).sum(-1) < 0
+        z, c = rows.select(helps, (z, c), (0, b))
     state = measure(Iterate(z, c, solver.start(z, c)), jnp.zeros_like(tol, jnp.int32))
     state = lax.while_loop(lambda state: unfinished(state).any(), advance, state)
     z, c, _ = state.now

@@ -64,10 +64,16 @@ class Problem:
         """The number of atoms, ``p``."""
         return self.dictionary.shape[1]
 
+    @property
+    def wants_gram(self) -> bool:
+        """Whether one product with the Gram matrix is cheaper than two with ``D``."""
+        return self.atoms < 2 * len(self.dictionary)
+
     def prepared(self) -> Self:
-        """With the Gram matrix, where one product with it is cheaper than two with ``D``."""
-        d, p = self.dictionary.shape
-        return dataclasses.replace(self, gram=gram_matrix(self.dictionary) if p < 2 * d else None)
+        """With the Gram matrix, if it pays and is not there yet."""
+        if self.gram is not None or not self.wants_gram:
+            return self
+        return dataclasses.replace(self, gram=gram_matrix(self.dictionary))
 
     def atom_norms(self) -> Float[Array, " p"]:
         """The length of each atom."""

@@ -58,7 +58,8 @@ def restore(path: PathLike, template: PyTree, run: dict[str, Any]) -> PyTree | N
             f"The checkpoint {path} belongs to another run: {'; '.join(changes)}. "
             f"{remedy}, or repeat that run's settings to resume it."
         )
-    return structure.unflatten(_like(leaf, arrays[str(i)]) for i, leaf in enumerate(leaves))
+    restored = [_like(leaf, arrays[str(i)]) for i, leaf in enumerate(leaves)]
+    return jax.tree.unflatten(structure, restored)
 
 
 def _is_key(leaf: Any) -> bool:
@@ -75,7 +76,7 @@ def _layout(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
 
 def _like(leaf: Any, array: np.ndarray) -> Any:
     if _is_key(leaf):
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+        return jax.random.wrap_key_data(files.to_device(array), impl=jax.random.key_impl(leaf))
     if isinstance(leaf, jax.Array):
         return files.to_device(array)
     return array if isinstance(leaf, np.ndarray | np.generic) else array.item()

@@ -1,0 +1,78 @@
+"""The encoder gap and the incoherence of a dictionary."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jsc import inputs
+from jsc.encoder import api as encoder
+from jsc.encoder.problem import Codes, Problem, Signals, gram_matrix, pose
+from jsc.encoder.solvers import Solver
+from jsc.inputs import ArrayLike
+
+
+def encoder_gap(
+    dictionary: ArrayLike,
+    x: ArrayLike,
+    lam: ArrayLike,
+    *,
+    solver: Solver | None = None,
+    positive: bool = False,
+    l2: ArrayLike = 0.0,
+) -> Codes:
+    """The gaps ``τ_s(x)`` for ``s = 0 … p − 1``: the slacks ``λ − |Dᵀ(x − Dz)|``, sorted.
+
+    Entry ``s`` is 0 while ``s`` is below the size of the support. The minimum over a data set
+    is the paper's ``τ*_s``. The gaps are as accurate as the code; `certify` bounds that error
+    itself. Arguments and failures are those of `encode`.
+    """
+    problem, x = pose(dictionary, x, lam, l2, positive)
+    gaps, fine = _gaps(encoder.choose(solver), problem, x)
+    encoder.explain_failure(gaps, fine, problem, x, must_converge=True)
+    return gaps
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gaps(solver: Solver, problem: Problem, x: Signals) -> tuple[Codes, Bool[Array, "*batch"]]:
+    z, fine = encoder.codes(solver, problem, x)
+    x, z = (jnp.where(fine[..., None], a, 0) for a in (x, z))
+    slack = problem.lam - problem.magnitude(problem.correlate(x - problem.synthesize(z)))
+    return jnp.where(fine[..., None], sorted_slack(z, slack), jnp.nan), fine
+
+
+def sorted_slack(z: Codes, slack: Codes) -> Codes:
+    """Slacks in rising order, clipped at 0 and exactly 0 for active atoms."""
+    return jnp.sort(jnp.where(z != 0, 0, jnp.maximum(slack, 0)), stable=False)
+
+
+def coherence(dictionary: ArrayLike) -> Float[Array, ""]:
+    """``μ``, the largest ``|dᵢᵀdⱼ|`` over distinct atoms. The atoms are taken as they are."""
+    return _overlaps(gram_matrix(_checked(dictionary))).max()
+
+
+def babel(dictionary: ArrayLike) -> Float[Array, " p"]:
+    """The Babel function: entry ``k`` is the largest sum of ``k`` overlaps with one atom.
+
+    For unit atoms, entry ``s − 1`` bounds the restricted isometry constant ``η_s``.
+    """
+    return babel_of_gram(gram_matrix(_checked(dictionary)))
+
+
+@jax.jit
+def babel_of_gram(gram: Float[Array, "p p"]) -> Float[Array, " p"]:
+    """`babel`, from ``DᵀD``."""
+    sums = jnp.sort(_overlaps(gram), descending=True, stable=False).cumsum(-1).max(0)
+    return jnp.pad(sums[:-1], (1, 0))
+
+
+def _overlaps(gram: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    return jnp.where(jnp.eye(len(gram), dtype=bool), 0, jnp.abs(gram))
+
+
+def _checked(dictionary: ArrayLike) -> Float[Array, "d p"]:
+    dictionary = inputs.numbers(dictionary, "The dictionary")
+    inputs.check_dictionary(dictionary)
+    inputs.check_finite(dictionary, "The dictionary")
+    return inputs.floats(dictionary, "The dictionary")

@@ -1,0 +1,79 @@
+"""The radius that a witness proves. The soundness of the dual certificate rests on this file
+and on `jsc.certificates.rounding`; the search only proposes witnesses.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jsc.certificates.rounding import Anchor, gamma, raised
+from jsc.encoder.problem import inner
+from jsc.encoder.solvers import Batch
+from jsc.model import Classifier
+
+
+class Witness(NamedTuple):
+    """The evidence for a radius, which `verify` checks with no solver.
+
+    Against class ``j`` the dual point is ``u = residual − D·shift[j]`` with ``t = tilt[j]``,
+    both scaled down until they are feasible. The label's own entries are zero.
+
+    Attributes:
+        code: The code ``ẑ`` of the signal.
+        residual: ``x − Dẑ``, as computed.
+        shift: Per class, the tilted solution less ``ẑ``.
+        tilt: Per class, ``t``.
+    """
+
+    code: Float[Array, "*batch p"]
+    residual: Float[Array, "*batch d"]
+    shift: Float[Array, "*batch K p"]
+    tilt: Float[Array, "*batch K"]
+
+
+def proven_energy(
+    classifier: Classifier,
+    gram_error: Float[Array, ""],
+    at: Anchor,
+    rival: Int[Array, " n"],
+    shift: Batch,
+    t: Float[Array, " n"],
+) -> Float[Array, " n"]:
+    """A lower bound on ``R²/2`` against one rival per row, for any ``shift`` and ``t ≥ 0``.
+
+    With ``q = Dᵀu − t·g`` and the scaling ``θ`` that makes ``θ·q`` feasible,
+    ``R²/2 = θ·t·margin − ½‖θu − r̂‖² − Σ(λ|ẑᵢ| − θ·ẑᵢqᵢ)``.
+    """
+    problem, dtype = classifier.problem, shift.dtype
+    lengths, terms = raised(problem.atom_norms()), (shift != 0).sum(-1)
+    weights, ridge = jnp.abs(classifier.weights.T), raised(problem.l2)
+    mass = raised(inner(jnp.abs(shift), lengths))
+    pushed = problem.curvature(shift)
+    q = at.c - pushed - t[:, None] * classifier.against(at.label, rival)[0]
+    q_error = (
+        at.c_error
+        + ((gram_error + gamma(terms + 6, dtype)) * mass)[:, None] * lengths
+        + gamma(6, dtype) * ridge * jnp.abs(shift)
+        + gamma(5, dtype) * t[:, None] * raised(weights[at.label] + weights[rival])
+    )
+    excess = ((problem.magnitude(q) + q_error) / problem.lam).max(-1)
+    theta = 1 / jnp.maximum(excess * (1 + gamma(12, dtype)), 1)
+
+    stretch = jnp.maximum(inner(shift, pushed), 0)
+    stretch += (gram_error + gamma(2 * terms + 8, dtype)) * mass**2
+    stretch += gamma(terms + 8, dtype) * ridge * inner(shift, shift)
+    distance = (1 - theta) * at.reach + theta * jnp.sqrt(stretch) + at.drift
+    mismatch = problem.lam - theta[:, None] * jnp.sign(at.z) * q
+    mismatch += q_error + gamma(3, dtype) * problem.lam
+    cost = distance**2 / 2 + inner(jnp.abs(at.z), mismatch)
+    gain = theta * t * jnp.take_along_axis(at.margin, rival[:, None], -1)[:, 0]
+    energy = gain - cost * (1 + gamma((at.z != 0).sum(-1) + 24, dtype))
+    proven = jnp.isfinite(energy) & jnp.isfinite(q).all(-1) & (energy > 0) & (t >= 0)
+    return jnp.where(proven, energy, 0)
+
+
+def radius_of(energy: Float[Array, " n"], at: Anchor) -> Float[Array, " n"]:
+    """``√(2·energy)``, rounded down, less the rounding of the signal itself."""
+    radius = jnp.sqrt(2 * energy) * (1 - gamma(8, energy.dtype)) - at.blur
+    return jnp.where((radius > 0) & jnp.isfinite(radius), radius, 0)
