@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -33,7 +33,9 @@ class Attacked(NamedTuple):
     distance: Lengths
 
 
-def certify(record: Record, samples: Samples, method: str, progress: bool) -> Certified:
+def certify(
+    record: Record, samples: Samples, method: Literal["dual", "paper"], progress: bool
+) -> Certified:
     """Certify every sample."""
     signals = record.preprocessing.apply(samples)
 

@@ -46,7 +46,7 @@ def _keys(tfds: Any, info: Any) -> tuple[str, str]:
     wanted = (tfds.features.Image, tfds.features.ClassLabel)
     if len(kinds) != 2 or not all(map(isinstance, kinds, wanted)):
         raise ValueError(f"it is not an image classification set; it has {list(features)}")
-    return keys
+    return keys[0], keys[1]
 
 
 def _decode(split: Any, image_key: str, label_key: str, part: str) -> Part | None:
