@@ -60,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
         plots.gap_curves({f"λ = {lam}": gap for lam, gap in gaps.items()}, ax=ax)
         ax.set_title(f"{panel.title}, {len(panel.x)} signals", parse_math=False)
+        ax.set_ylim(top=1.2 * max(panel.lams))
+        ax.legend(loc="upper left", ncols=3, fontsize="small")
         results[name] = {"signals": len(panel.x), "gaps": gaps}
         rows += [
             {

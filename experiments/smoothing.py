@@ -28,7 +28,7 @@ def compare(
     n, samples, selection = (20, 100, 20) if quick else (200, 1000, 100)
     x, y = jax.device_put(x[:n]), y[:n]
     runs = {}
-    for name, method in (("Dual certificate", "dual"), ("Equation 6", "paper")):
+    for name, method in (("Equation 6", "paper"), ("Dual certificate", "dual")):
         certify = jax.jit(jsc.certify, static_argnames="method").lower(model, x, method=method)
         runs[name] = functools.partial(certify.compile(), model, x)
     smooth = functools.partial(jsc.smooth, samples=samples, selection=selection, alpha=ALPHA)

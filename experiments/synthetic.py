@@ -61,7 +61,7 @@ def _panel(
     radii = {name: np.asarray(cert.radius) for name, cert in certificates.items()}
     radii["Smallest attack"] = np.asarray(jsc.minimal_attack(model, x, key=key).norm)
     broken = [~correct, *(jsc.pgd(model, x, y, budget, key=key).success for budget in budgets[1:])]
-    pgd = 1 - np.logical_or.accumulate(broken).mean(1)  # an attack fits every larger budget too
+    pgd = 1 - np.logical_or.accumulate(np.array(broken)).mean(1)  # an attack fits larger budgets
 
     curves = {name: jsc.certified_accuracy(cert, y, RADII) for name, cert in certificates.items()}
     plots.certified_accuracy(RADII, curves, xlabel="ℓ2 budget ν", ax=ax)
