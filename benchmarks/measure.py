@@ -23,13 +23,14 @@ def race(*calls: Callable[[], Any], budget: float = 0.3) -> list[tuple[float, An
 
     Each call is repeated for ``budget`` seconds in all, over two turns. Turns spread any other
     load over all the calls; repeats let the threads of the previous library stop spinning.
+    A call of under 2 s runs at least twice, since a first run has costs of its own.
     Anything that compiles must have done so already.
     """
     times: list[list[float]] = [[] for _ in calls]
     results: list[Any] = [None] * len(calls)
     for share in budget / 2, budget:
         for i, call in enumerate(calls):
-            while sum(times[i]) < share:
+            while sum(times[i]) < share or (len(times[i]) == 1 and times[i][0] < 2):
                 seconds, results[i] = timed(call)
                 times[i].append(seconds)
     return list(zip(map(min, times), results, strict=True))

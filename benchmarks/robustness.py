@@ -35,12 +35,11 @@ def classes(workloads: Workloads) -> Iterator[Row]:
 
 
 def attack(workloads: Workloads) -> Iterator[Row]:
-    """ℓ2 PGD on the supervised model at radius 0.15: one start and 25 steps."""
+    """ℓ2 PGD on the supervised model at radius 0.15: one start and 25 steps, but for the defaults."""
     model, n = workloads.supervised, workloads.size(1000)
     x, y = jnp.asarray(workloads.mnist.x_test[:n]), jnp.asarray(workloads.mnist.y_test[:n])
-    calls = {
-        "jsc": lambda: jsc.pgd(model, x, y, _RADIUS, key=workloads.key, steps=_STEPS, restarts=1).x
-    }
+    pgd = functools.partial(jsc.pgd, model, x, y, _RADIUS, key=workloads.key)
+    calls = {"jsc": lambda: pgd(steps=_STEPS, restarts=1).x, "jsc, defaults": lambda: pgd().x}
     if peers.installed("foolbox"):
         calls["Foolbox"] = _foolbox(model, x, y)
     for call in calls.values():
