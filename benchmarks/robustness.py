@@ -35,7 +35,7 @@ def classes(workloads: Workloads) -> Iterator[Row]:
 
 
 def attack(workloads: Workloads) -> Iterator[Row]:
-    """ℓ2 PGD on the supervised model at radius 0.15: one start and 25 steps, but for the defaults."""
+    """ℓ2 PGD on the supervised model at radius 0.15: one start of 25 steps, or the defaults."""
     model, n = workloads.supervised, workloads.size(1000)
     x, y = jnp.asarray(workloads.mnist.x_test[:n]), jnp.asarray(workloads.mnist.y_test[:n])
     pgd = functools.partial(jsc.pgd, model, x, y, _RADIUS, key=workloads.key)
