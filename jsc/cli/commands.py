@@ -54,6 +54,9 @@ def train(args: Namespace) -> None:
         )
     except CheckpointError as error:
         raise ValueError(f"{error} --restart deletes it.") from error
+    except jsc.TrainingError as error:
+        remedy = "Try --l2 0.001 --restart, or standardise a table's columns."
+        raise jsc.TrainingError(f"{error} {remedy}") from error
     shape, trained_on = data.x.shape[1:], selection.fingerprint(parts)
     record = Record(model, preprocessing, classes.tolist(), shape, trained_on)
     record.save(args.out, settings | {"radius": args.radius, "seed": args.seed})
@@ -72,17 +75,17 @@ def attack(args: Namespace) -> None:
     if args.radius and max(args.radii or [0]) > args.radius:
         raise ValueError(f"--radii must not exceed the attack's budget, --radius {args.radius:g}.")
     record, data = _inputs(args)
-    report = _certified(args, record, data)
+    report = _certified(args, record, data)._replace(budget=args.radius)
     attacked = evaluation.attack(
         record,
         report.data.x,
         report.certified.label,
-        radius=args.radius,
+        budgets=sorted({args.radius, *(args.radii or report.round_radii())}) if args.radius else [],
         steps=args.steps,
         key=jax.random.key(args.seed),
         progress=not args.quiet,
     )
-    _finish(args, report._replace(attacked=attacked, budget=args.radius))
+    _finish(args, report._replace(attacked=attacked))
     if args.examples:
         with files.replacing(args.examples) as scratch, scratch.open("wb") as file:
             np.savez(file, x=attacked.x, y=report.data.y, index=report.data.rows)

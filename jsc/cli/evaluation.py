@@ -52,20 +52,17 @@ def attack(
     samples: Samples,
     predicted: Labels,
     *,
-    radius: float | None,
+    budgets: list[float],
     steps: int | None,
     key: PRNGKeyArray,
     progress: bool,
 ) -> Attacked:
-    """Try to change each prediction: by as little as possible, or by PGD within ``radius``."""
+    """Try to change each prediction: by as little as possible, or by PGD at each of ``budgets``."""
     # Images are attacked in their own pixels, brought to a typical norm of 1.
     pixels = record.preprocessing.kind == "normalize"
     space = Preprocessing.choose(samples, "scale") if pixels else record.preprocessing
     start = space.apply(samples)
     options = {"steps": steps} if steps else {}
-
-    # Leave room for rounding, so that the distance as reported is within the budget.
-    budget = np.maximum((radius or 0) * (1 - 1e-4) - start.error, 0) / space.scale
 
     @jax.jit
     def search(model: jsc.Model, x: Array, y: Array, budget: Array, key: Array) -> jsc.Attack:
@@ -73,24 +70,31 @@ def attack(
             return jsc.scores(model, jsc.normalize(x)[0])
 
         target: Any = through_normalize if pixels else model
-        if radius is None:
+        if not budgets:
             return jsc.minimal_attack(target, x, key=key, **options)
         return jsc.pgd(target, x, y, budget, key=key, **options)
 
-    def run(rows: Labels) -> tuple[Any, Any, Any]:
-        batch_key = jax.random.fold_in(key, rows[0])
-        found = search(record.model, start.x[rows], predicted[rows], budget[rows], batch_key)
+    def attempt(rows: Labels, radius: float) -> Attacked:
+        # Leave room for rounding, so that the distance as reported is within the budget.
+        budget = np.maximum(radius * (1 - 1e-4) - start.error[rows], 0) / space.scale
+        y, clean = predicted[rows], samples[rows].reshape(len(rows), -1)
+        found = search(record.model, start.x[rows], y, budget, jax.random.fold_in(key, rows[0]))
         moved = np.asarray(found.x, np.float64) * space.scale
-        return moved, found.success, jsc.predict(record.model, record.preprocessing.apply(moved).x)
+        label = np.asarray(jsc.predict(record.model, record.preprocessing.apply(moved).x))
+        success = np.asarray(found.success) & (label != y) & (y != jsc.ABSTAIN)
+        return Attacked(
+            np.where(success[:, None], moved, clean),
+            np.where(success, label, y),
+            np.where(success, np.linalg.norm(moved - clean, axis=1), np.inf),
+        )
 
-    moved, success, label = _in_batches(run, len(samples), 100, "attacking", progress)
-    success &= (label != predicted) & (predicted != jsc.ABSTAIN)
-    flat = samples.reshape(moved.shape)
-    return Attacked(
-        np.where(success[:, None], moved, flat).reshape(samples.shape),
-        np.where(success, label, predicted),
-        np.where(success, np.linalg.norm(moved - flat, axis=1), np.inf),
-    )
+    def run(rows: Labels) -> Attacked:
+        attempts = [attempt(rows, radius) for radius in budgets or [math.inf]]
+        nearest = np.argmin([found.distance for found in attempts], 0), np.arange(len(rows))
+        return take(jax.tree.map(lambda *parts: np.stack(parts), *attempts), nearest)
+
+    result = _in_batches(run, len(samples), 100, "attacking", progress)
+    return result._replace(x=result.x.reshape(samples.shape))
 
 
 def _in_batches(run: Callable[[Labels], Any], n: int, most: int, name: str, progress: bool) -> Any:

@@ -142,7 +142,7 @@ def test_pgd_keeps_to_its_budget(table):
     distances = [row["attack_distance"] for row in content["samples"]]
     assert distances[2] is None
     assert all(table.radius[i] <= distances[i] <= 45 for i in (0, 1, 3))
-    assert content["summary"]["attacked_accuracy"][-1] == 0.25
+    assert content["summary"]["attacked_accuracy"] == [0.5, 0.5, 0.25]
 
 
 def test_train_on_a_split_table_maps_its_labels(table, monkeypatch):
