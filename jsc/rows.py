@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.multihost_utils import process_allgather
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, PyTree
+
+from jsc import devices
 
 State = TypeVar("State")
 RowFunction = Callable[[Any, Any], Any]
@@ -65,20 +65,6 @@ def blocks(rows: PyTree) -> list[slice]:
     return [slice(start, start + size) for start in range(0, max(n, 1), size)]
 
 
-def gathered(tree: State) -> State:
-    """Bring arrays that span several processes to this one."""
-    return jax.tree.map(
-        lambda a: (
-            a if getattr(a, "is_fully_addressable", True) else process_allgather(a, tiled=True)
-        ),
-        tree,
-    )
-
-
-def automatic(tree: State) -> State:
-    return tree
-
-
 def map_rows(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:
     """``function(shared, rows)``, at most ``chunk`` rows at a time on each device.
 
@@ -92,7 +78,7 @@ def map_rows(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) ->
 
     @jax.custom_batching.custom_vmap
     def call(shared: PyTree, rows: PyTree) -> PyTree:
-        return _on_devices(local, shared, rows)
+        return devices.spread(local, shared, rows)
 
     @call.def_vmap
     def fold(size: int, batched: PyTree, shared: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
@@ -157,12 +143,3 @@ def in_chunks(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -
         )
 
     return lax.fori_loop(0, chunks, fill, empty) if n else empty
-
-
-def _on_devices(function: RowFunction, shared: PyTree, rows: PyTree) -> PyTree:
-    """Give each device of the arguments' mesh its own rows, and a loop that stops on its own."""
-    meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves((rows, shared))]
-    mesh = next((mesh for mesh in meshes if mesh.size > 1 and not mesh.manual_axes), None)
-    if mesh is None:
-        return function(shared, rows)
-    return function(shared, rows)

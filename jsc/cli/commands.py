@@ -54,9 +54,6 @@ def train(args: Namespace) -> None:
         )
     except CheckpointError as error:
         raise ValueError(f"{error} --restart deletes it.") from error
-    except jsc.TrainingError as error:
-        remedy = "Try --l2 0.001 --restart, or standardise a table's columns."
-        raise jsc.TrainingError(f"{error} {remedy}") from error
     shape, trained_on = data.x.shape[1:], selection.fingerprint(parts)
     record = Record(model, preprocessing, classes.tolist(), shape, trained_on)
     record.save(args.out, settings | {"radius": args.radius, "seed": args.seed})

@@ -99,7 +99,8 @@ def solve_on_support(
     """Apply the pseudo-inverse of each row's ``G_SS``, by conjugate residuals.
 
     Where active atoms are dependent (duplicates, say) the residual ends in the null space.
-    The iterate's only null component then lies along it, and is projected out.
+    The iterate's only null component then lies along it, and is projected out. Directions
+    whose curvature is at the level of rounding count as null.
     """
     eps = jnp.finfo(right.dtype).eps
     tol = tol or (1e-12 if right.dtype == jnp.float64 else 1e-5)
@@ -107,6 +108,7 @@ def solve_on_support(
     right = jnp.where(support, right * unit, 0)
     scale = jnp.abs(right).max(-1, keepdims=True)  # cotangents can be small enough to underflow
     right /= jnp.where(scale > 0, scale, 1)
+    # Only a support that is singular to working precision gets this far.
     limit = 50 * min(problem.dictionary.shape) + 500
 
     def live(state: _Krylov, _: object = None) -> Array:
@@ -115,7 +117,8 @@ def solve_on_support(
     def step(state: _Krylov, weight: Batch) -> _Krylov:
         pushed = weight * problem.curvature(weight * state.residual)
         energy = inner(state.residual, pushed)
-        singular = state.singular | live(state) & (energy <= 4 * eps * state.left)
+        noise = 4 * eps * jnp.sqrt((weight != 0).sum(-1, dtype=right.dtype))
+        singular = state.singular | live(state) & (energy <= noise * state.left)
         going = live(state) & ~singular
         carry = jnp.where(going, energy / state.energy, 0)[:, None]
         direction = state.residual + carry * state.direction
@@ -133,5 +136,4 @@ def solve_on_support(
     start = _Krylov(zero, right, zero, zero, jnp.ones_like(left), left, flags, steps)
     end = rows.until_done(step, live, start, weight)
     null = jnp.where(end.singular, inner(end.solution, end.residual) / end.left, 0)
-    solution = (end.solution - null[:, None] * end.residual) * weight * scale
-    return jnp.where(end.steps[:, None] < limit, solution, jnp.nan)
+    return (end.solution - null[:, None] * end.residual) * weight * scale

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from jsc import inputs, rows
+from jsc import devices, inputs, rows
 from jsc.inputs import ArrayLike
 
 Carry = TypeVar("Carry")
@@ -21,7 +21,7 @@ SAMPLE_ROWS = 20_000
 
 def training_signals(x: ArrayLike) -> tuple[Any, float]:
     """``x`` as an ``(n, d)`` array, not copied, and the root mean square of its rows' norms."""
-    x = inputs.numbers(x, "x")
+    x = devices.automatic(inputs.numbers(x, "x"))
     if x.ndim != 2 or 0 in x.shape:
         raise ValueError(
             f"x must be a non-empty (n, d) array of signals; got shape {x.shape}. "
@@ -29,7 +29,7 @@ def training_signals(x: ArrayLike) -> tuple[Any, float]:
         )
     energy = 0.0
     for block in rows.blocks(x):
-        part = np.asarray(rows.gathered(x[block]))
+        part = np.asarray(devices.gathered(x[block]))
         total = float(np.einsum("nd,nd->", part, part, dtype=np.float64, casting="unsafe"))
         if not math.isfinite(total):
             inputs.check_rows(inputs.cast(part, inputs.working_dtype(part)), first=block.start)
@@ -41,7 +41,7 @@ def training_signals(x: ArrayLike) -> tuple[Any, float]:
 
 def training_labels(y: ArrayLike, n: int) -> tuple[Int[np.ndarray, " n"], int]:
     """``y`` as integers that use every value from 0 to ``K − 1``, and ``K``."""
-    y = np.asarray(rows.gathered(y))
+    y = np.asarray(devices.gathered(y))
     if y.shape != (n,):
         raise ValueError(f"y must hold one label per signal, shape ({n},); got {y.shape}.")
     classes = np.unique(y)
@@ -97,5 +97,4 @@ def _shuffled(key: PRNGKeyArray, n: int) -> Int[np.ndarray, " n"]:
 def _scan(
     step: Callable[[Carry, Any], Carry], carry: Carry, data: PyTree, order: Int[Array, "k batch"]
 ) -> Carry:
-    data = rows.automatic(data)
     return lax.scan(lambda carry, i: (step(carry, rows.take(data, i)), None), carry, order)[0]

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from tqdm.auto import trange
 
-from jsc import inputs, rows
+from jsc import devices, inputs, rows
 from jsc.encoder import api as encoder
 from jsc.encoder.problem import Problem, matmul, norm, pose
 from jsc.encoder.solvers import ActiveSetCG
@@ -66,7 +66,7 @@ def learn_dictionary(
     epochs = math.ceil(300 / math.ceil(len(x) / batch_size)) if epochs is None else epochs
     inputs.check_count(epochs, "epochs", least=0)
     pool_key, start_key, key = jax.random.split(key, 3)
-    pool = inputs.floats(rows.gathered(x[batches.sample(pool_key, len(x))]), "x") / scale
+    pool = inputs.floats(devices.gathered(x[batches.sample(pool_key, len(x))]), "x") / scale
     problem, _ = pose(draw_atoms(start_key, pool, atoms), pool, lam, l2, positive)
     problem.check()
     unused = jnp.zeros(atoms, bool)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
 import math
 import os
@@ -15,7 +14,7 @@ import optax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from tqdm.auto import trange
 
-from jsc import inputs, rows
+from jsc import devices, files, inputs, rows
 from jsc.encoder.solvers import ActiveSetCG
 from jsc.inputs import ArrayLike
 from jsc.model import Model
@@ -91,7 +90,7 @@ def fit(
     data: tuple = (x, y)
     if radius is not None:
         # No ball as large as the signals can be certified; a cap keeps such samples harmless.
-        radius = np.minimum(np.asarray(rows.gathered(radius), float) / scale, 2)
+        radius = np.minimum(np.asarray(devices.gathered(radius), float) / scale, 2)
         data = (x, (y, np.asarray(inputs.per_signal(radius, "radius", x))))
 
     start_key, key = jax.random.split(key)
@@ -177,9 +176,9 @@ def _is_finite(model: Model) -> Array:
 
 def _digest(data: PyTree, lam: Any, l2: Any, key: PRNGKeyArray) -> str:
     """A fingerprint that keeps a checkpoint from resuming another run."""
-    digest = hashlib.sha256()
+    digest = ""
     parts = (rows.take(data, block) for block in rows.blocks(data))
     for tree in itertools.chain([(lam, l2, jax.random.key_data(key))], parts):
-        for leaf in jax.tree.leaves(rows.gathered(tree)):
-            digest.update(np.ascontiguousarray(leaf).tobytes())
-    return digest.hexdigest()
+        leaves = jax.tree.leaves(devices.gathered(tree))
+        digest = files.fingerprint({str(i): np.asarray(a) for i, a in enumerate(leaves)}, digest)
+    return digest

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jsc import inputs, rows
+from jsc import devices, inputs, rows
 from jsc.encoder.problem import matmul, pose
 from jsc.inputs import ArrayLike
 from jsc.model import Model
@@ -56,7 +56,7 @@ def init_model(
         pick_key, key = jax.random.split(key)
         # The first signal of each class joins the sample, so that no class is missing from it.
         index = np.union1d(batches.sample(pick_key, len(x)), np.unique(y, return_index=True)[1])
-        pool = inputs.floats(rows.gathered(x[index]), "x") / scale
+        pool = inputs.floats(devices.gathered(x[index]), "x") / scale
         dictionary = _class_means(key, pool, y[index], atoms, classes)
         weights += 0.2 * jax.nn.one_hot(np.arange(atoms) % classes, classes, dtype=weights.dtype)
     else:
