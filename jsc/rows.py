@@ -49,11 +49,11 @@ def unflatten(rows: State, batch: tuple[int, ...]) -> State:
 def chunk_rows(width: int) -> int:
     """How many rows of ``width`` numbers to work on at once.
 
-    A CPU wants its working arrays in cache. An accelerator wants them large enough to hide the
+    A CPU wants its working arrays in its shared cache. An accelerator wants them large enough to hide the
     cost of launching a kernel.
     """
     if jax.default_backend() == "cpu":
-        return max(2**17 // width, min(512, 2**22 // width), 1)
+        return max(2**19 // width, 1)
     return max(2**25 // width, 1)
 
 

@@ -116,7 +116,7 @@ def bound_rivals(solver: Solver, effort: int, setup: Setup, at: rounding.Anchor)
 def search_rows(classifier: Classifier) -> int:
     """The chunk size for work that holds one code per class."""
     atoms = classifier.problem.atoms
-    return max(min(rows.chunk_rows(atoms), 32 * rows.chunk_rows(atoms) // classifier.classes), 1)
+    return max(min(rows.chunk_rows(atoms), 16 * rows.chunk_rows(atoms) // classifier.classes), 1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

@@ -1,6 +1,6 @@
 """The loop and the stopping test that all solvers share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jsc import rows
 from jsc.encoder.problem import Problem, norm
-from jsc.encoder.solvers import Batch, Engine, Iterate, Solver
+from jsc.encoder.solvers import Batch, Engine, Iterate, Slope, Solver
 
 # Solvers update their correlations by recurrence. These are recomputed at least this often.
 _REFRESH_STEPS = 250
@@ -32,7 +32,7 @@ class Solution(NamedTuple):
 
 class _State(NamedTuple):
     now: Iterate
-    violation: Float[Array, " n"]
+    slope: Slope
     steps: Int[Array, " n"]
 
 
@@ -73,29 +73,48 @@ def solve(
     problem, unit, _ = engine
 
     def measure(now: Iterate, steps: Array) -> _State:
-        return _State(now, (jnp.abs(problem.descent(now.z, now.c)) * unit).max(-1), steps)
+        descent = problem.descent(now.z, now.c) * unit
+        return _State(now, Slope(descent, jnp.abs(descent).max(-1)), steps)
 
-    def live(state: _State, task: _Task) -> Array:
-        return (state.violation > task.aim) & (state.steps < task.last_step)
-
-    def step(state: _State, task: _Task) -> _State:
-        going = live(state, task)
-        new = solver.step(engine, task.b, state.now, state.violation)
-        z, c = rows.select(going, (new.z, new.c), (state.now.z, state.now.c))
-        return measure(Iterate(z, c, new.memory), state.steps + going)
+    def exact(z: Batch, memory: Any, steps: Array) -> _State:
+        return measure(Iterate(z, b - problem.curvature(z), memory), steps)
 
     def headroom(state: _State) -> Array:
         return 0.95 * tol - jnp.finfo(b.dtype).eps * norm(state.now.z / unit)
 
     def unfinished(state: _State) -> Array:
-        return (state.violation > headroom(state)) & (state.steps < solver.max_steps)
+        return (state.slope.violation > headroom(state)) & (state.steps < solver.max_steps)
+
+    def threshold(pair: tuple[_State, Array]) -> tuple[_State, Array]:
+        """A unit step. A row goes on for as long as each one halves its violation."""
+        ((z, c, _), slope, steps), going = pair
+        give = 1 / (unit**-2 + problem.l2)
+        new = exact(rows.select(going, problem.shrink(z + give * c, give), z), (), steps + going)
+        left = new.slope.violation
+        going &= (left > 0.8 * tol) & (left < slope.violation / 2) & (new.steps < solver.max_steps)
+        return new, going
+
+    def live(state: _State, task: _Task) -> Array:
+        return (state.slope.violation > task.aim) & (state.steps < task.last_step)
+
+    def step(state: _State, task: _Task) -> _State:
+        going = live(state, task)
+        new = solver.step(engine, task.b, state.now, state.slope)
+        z, c = rows.select(going, (new.z, new.c), (state.now.z, state.now.c))
+        return measure(Iterate(z, c, new.memory), state.steps + going)
 
     def advance(state: _State) -> _State:
         budget = jnp.minimum(solver.max_steps - state.steps, _REFRESH_STEPS)
         # A negative aim, where rounding exceeds the tolerance, still uses up the steps.
         task = _Task(b, 0.9 * headroom(state), state.steps + budget * unfinished(state))
         now, _, steps = rows.until_done(step, live, state, task)
-        return measure(now._replace(c=b - problem.curvature(now.z)), steps)
+        return exact(now.z, now.memory, steps)
+
+    def finish(state: _State) -> _State:
+        z, c, _ = state.now
+        state = state._replace(now=Iterate(z, c, solver.start(z, c)))
+        state = lax.while_loop(lambda state: unfinished(state).any(), advance, state)
+        return state._replace(now=state.now._replace(memory=()))
 
     if init is None:
         z, c = jnp.zeros_like(b), b
@@ -105,9 +124,11 @@ def solve(
         # A start that is worse than no code at all is dropped.
         helps = (problem.lam * jnp.abs(z) - (b + c) / 2 * z).sum(-1) < 0
         z, c = rows.select(helps, (z, c), (0, b))
-    state = measure(Iterate(z, c, solver.start(z, c)), jnp.zeros_like(tol, jnp.int32))
-    state = lax.while_loop(lambda state: unfinished(state).any(), advance, state)
-    z, c, _ = state.now
-    residual = jnp.abs(problem.descent(z, c)).max(-1)
-    converged = (state.violation <= headroom(state)) & jnp.isfinite(norm(c))
-    return Solution(z, residual, state.steps, converged)
+    state = measure(Iterate(z, c, ()), jnp.zeros_like(tol, jnp.int32))
+    if (opens := solver.opens_by_thresholding(engine)) is not None:
+        going = opens & (state.slope.violation > 0.8 * tol) & (solver.max_steps > 0)
+        state, _ = lax.while_loop(lambda pair: pair[1].any(), threshold, (state, going))
+    state = lax.cond(unfinished(state).any(), finish, lambda state: state, state)
+    (z, c, _), slope, steps = state
+    converged = (slope.violation <= headroom(state)) & jnp.isfinite(norm(slope.descent))
+    return Solution(z, jnp.abs(slope.descent / unit).max(-1), steps, converged)

@@ -27,6 +27,13 @@ class Iterate(NamedTuple):
     memory: Any
 
 
+class Slope(NamedTuple):
+    """The steepest descent direction for unit atoms, and its largest entry: the KKT residual."""
+
+    descent: Batch
+    violation: Float[Array, " n"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Solver(abc.ABC):
     """The settings that all solvers share.
@@ -54,13 +61,17 @@ class Solver(abc.ABC):
     def setup(self, problem: Problem, unit: Float[Array, " p"]) -> Array:
         """What all rows share. ``unit`` holds the inverse norms of the atoms."""
 
+    def opens_by_thresholding(self, engine: "Engine") -> Array | None:
+        """Whether to begin with plain unit steps, ``z ← shrink(z + c)``; ``None`` for never."""
+        return None
+
     def start(self, z: Batch, c: Batch) -> Any:
         """The memory before the first step."""
         return ()
 
     @abc.abstractmethod
-    def step(self, engine: "Engine", b: Batch, now: Iterate, violation: Array) -> Iterate:
-        """One update. ``violation`` is each row's KKT residual for unit atoms."""
+    def step(self, engine: "Engine", b: Batch, now: Iterate, slope: Slope) -> Iterate:
+        """One update."""
 
 
 class Engine(NamedTuple):
@@ -85,7 +96,7 @@ class ISTA(Solver):
         largest = norm(lax.fori_loop(0, 30, multiply, start))
         return unit**2 / jnp.maximum(1.02 * largest, 1)
 
-    def step(self, engine: Engine, b: Batch, now: Iterate, violation: Array) -> Iterate:
+    def step(self, engine: Engine, b: Batch, now: Iterate, slope: Slope) -> Iterate:
         """A gradient step, then soft thresholding."""
         problem, _, length = engine
         z = problem.shrink(now.z + length * now.c, length)
@@ -100,12 +111,12 @@ class FISTA(ISTA):
         """The previous code and correlations, and the steps since the last restart."""
         return z, c, jnp.zeros_like(z[:, 0])
 
-    def step(self, engine: Engine, b: Batch, now: Iterate, violation: Array) -> Iterate:
+    def step(self, engine: Engine, b: Batch, now: Iterate, slope: Slope) -> Iterate:
         """An ISTA step from an extrapolated point. One that goes uphill is dropped."""
         z, c, (z_before, c_before, age) = now
         momentum = (age / (age + 3))[:, None]
         ahead = Iterate(z + momentum * (z - z_before), c + momentum * (c - c_before), ())
-        z_new, c_new, _ = super().step(engine, b, ahead, violation)
+        z_new, c_new, _ = super().step(engine, b, ahead, slope)
         rise = engine.problem.lam * (jnp.abs(z_new) - jnp.abs(z)) - (c + c_new) / 2 * (z_new - z)
         keep = (rise.sum(-1) <= 0) | (age == 0)
         z_new, c_new = rows.select(keep, (z_new, c_new), (z, c))
@@ -142,26 +153,29 @@ class ActiveSetCG(Solver):
         coherence = jnp.where(jnp.eye(problem.atoms, dtype=bool), 0, cosines).max()
         return jnp.minimum(0.7, 4 * coherence**2)
 
+    def opens_by_thresholding(self, engine: Engine) -> Array:
+        """Below a coherence of 0.1 these steps gain about as much, at a third of the cost."""
+        return engine.setting < 0.04
+
     def start(self, z: Batch, c: Batch) -> _Move:
         """No previous move."""
         ones = jnp.ones_like(z[:, 0])
         return _Move(jnp.zeros_like(z), jnp.zeros_like(z), jnp.inf * ones, ones)
 
-    def step(self, engine: Engine, b: Batch, now: Iterate, violation: Array) -> Iterate:
+    def step(self, engine: Engine, b: Batch, now: Iterate, slope: Slope) -> Iterate:
         """Bend a conjugate direction so that no sign flips, then search along it."""
         problem, unit, gate = engine
         z, c, last = now
         active = z != 0
-        descent = problem.descent(z, c)
-        allowed = active | (jnp.abs(descent) * unit >= gate * violation[:, None])
-        steepest = jnp.where(allowed, descent * unit**2, 0)
+        allowed = active | (jnp.abs(slope.descent) >= gate * slope.violation[:, None])
+        steepest = jnp.where(allowed, slope.descent * unit, 0)
         carry = jnp.maximum(-inner(steepest, last.pushed) / last.stiffness, 0)
         shift = last.length[:, None] * (steepest + carry[:, None] * last.shift * active)
         shift = jnp.where(shift * jnp.sign(z) < -jnp.abs(z), -z, shift)
 
         pushed = problem.curvature(shift)
         stiffness = jnp.maximum(inner(shift, pushed), jnp.finfo(z.dtype).tiny)
-        ideal = inner(shift, descent) / stiffness
+        ideal = inner(shift, slope.descent / unit) / stiffness
         # An atom reaches zero after 1 / closing of the shift.
         closing = jnp.where(active, -shift / z, 0)
         first = closing.max(-1)
