@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from tqdm.auto import trange
 
-from jsc import devices, inputs, rows
+from jsc import devices, inputs
 from jsc.encoder import api as encoder
 from jsc.encoder.problem import Problem, matmul, norm, pose
 from jsc.encoder.solvers import ActiveSetCG

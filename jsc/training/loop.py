@@ -22,7 +22,7 @@ from jsc.training import batches, losses, update
 from jsc.training import checkpoint as checkpoints
 from jsc.training.start import RAMP_START, init_model
 
-_SOLVER = ActiveSetCG(max_steps=1000, tol=1e-3)
+_SOLVER = ActiveSetCG(max_steps=1000, tol=3e-3)
 _RAMP_SHARE = 0.3
 _LEAST_STEPS = 2000
 
@@ -143,7 +143,7 @@ class _Recipe:
     def transformation(self) -> optax.GradientTransformation:
         """The user's optimiser or the default, followed by `unit_atoms`."""
         # Adam moves every entry by about its rate, and an atom's entries are about 1/√d.
-        atoms, classifier = (0.06, 0.005) if self.certified else (0.03, 0.03)
+        atoms, classifier = (0.15, 0.005) if self.certified else (0.03, 0.03)
         rates = {
             "dictionary": atoms / math.sqrt(self.dimension),
             "weights": classifier,

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jsc import devices, inputs, rows
+from jsc import devices, inputs
 from jsc.encoder.problem import matmul, pose
 from jsc.inputs import ArrayLike
 from jsc.model import Model
