@@ -1,9 +1,11 @@
 """Train one model on the dual certificate, and measure it in pixel units."""
 
+import functools
 import time
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
@@ -17,6 +19,14 @@ PUBLISHED = {"Local-Lip": 0.558, "GloRo": 0.628, "Nearest prototypes": 0.730}
 LAM = 0.1
 SPARE = 1.08
 """Training aims this far past the radius, since test images are harder than training ones."""
+
+
+def shifted(shape: tuple[int, ...], key: PRNGKeyArray, x: Array) -> Array:
+    """Roll three images in ten by one pixel. A roll keeps the mean and the norm."""
+    images = x.reshape(len(x), *shape)
+    options = [images, *(jnp.roll(images, step, axis) for axis in (1, 2) for step in (1, -1))]
+    choice = jax.random.choice(key, 5, (len(x),), p=jnp.array([0.7, *[0.075] * 4]))
+    return jnp.stack(options)[choice, jnp.arange(len(x))].reshape(x.shape)
 
 
 def attacked_accuracy(
@@ -64,6 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         lam=LAM,
         radius=jsc.signal_radius(SPARE * radius, scale),
         positive=True,
+        augment=functools.partial(shifted, train.shape[1:]) if train.ndim > 2 else None,
         epochs=epochs,
         key=train_key,
         progress=True,

@@ -15,32 +15,31 @@ from jsc import plots
 
 LAMBDAS = (0.2, 0.3)
 RADII = np.linspace(0, 0.3, 121)
-BUDGETS = RADII[::10]
+BUDGETS = RADII[::20]
 
 
 def evaluate(
-    model: jsc.Model, x: Array, y: np.ndarray, attacked: int, key: PRNGKeyArray
+    model: jsc.Model, x: Array, y: np.ndarray, key: PRNGKeyArray
 ) -> tuple[dict[str, Any], dict[str, Any], jsc.Attack]:
-    """A summary, the curves and the smallest attacks, which cover the first ``attacked`` images."""
+    """A summary, the curves and the smallest attacks."""
     paper, dual = jsc.certify(model, x, method="paper"), jsc.certify(model, x)
     verified = jsc.verify(model, x, dual)
-    subset, labels = x[:attacked], y[:attacked]
-    smallest = jsc.minimal_attack(model, subset, key=key)
+    smallest = jsc.minimal_attack(model, x, key=key, restarts=4)
     standing = np.stack(
         [
-            ~jsc.pgd(model, subset, labels, budget, key=key).success
+            ~jsc.pgd(model, x, y, budget, key=key).success
             for budget in tqdm(BUDGETS, desc="PGD", unit="radius")
         ]
     )
-    radii = np.maximum(paper.radius, dual.radius)[:attacked]
-    proven = (dual.label[:attacked] == labels) & (BUDGETS[:, None] < radii)
+    radii = np.maximum(paper.radius, dual.radius)
+    proven = (dual.label == y) & (BUDGETS[:, None] < radii)
     if (verified < dual.radius).any() or (smallest.norm < radii).any() or (proven > standing).any():
         raise RuntimeError("A certified radius was contradicted. Please report this as a bug.")
-    ceiling = jsc.Certificate(dual.label[:attacked], smallest.norm, None)
+    ceiling = jsc.Certificate(dual.label, smallest.norm, None)
     curves = {
         "Equation 6": jsc.certified_accuracy(paper, y, RADII),
         "Dual certificate": jsc.certified_accuracy(dual, y, RADII),
-        "Smallest attack": jsc.certified_accuracy(ceiling, labels, RADII),
+        "Smallest attack": jsc.certified_accuracy(ceiling, y, RADII),
         "PGD": standing.mean(-1),
     }
     summary = {
@@ -55,9 +54,9 @@ def evaluate(
         "Equation 6, mean radius": paper.radius.mean(),
         "Dual, mean radius": dual.radius.mean(),
         "Radii that verify confirms": int((verified >= dual.radius).sum()),
-        "Attacked: median dual radius": np.median(dual.radius[:attacked]),
-        "Attacked: median smallest attack": np.median(smallest.norm),
-        "Attacked: median of their ratio": np.median(dual.radius[:attacked] / smallest.norm),
+        "Dual, median radius": np.median(dual.radius),
+        "Smallest attack, median": np.median(smallest.norm),
+        "Dual / attack, median": np.median(dual.radius / smallest.norm),
     }
     return summary, curves, smallest
 
@@ -75,7 +74,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     del data
     if quick:
         note += f"; quick run on {len(x_train):,} and {len(x):,} of them"
-    report, attacked = common.Report(options.out, note), min(len(x), 1000)
+    report = common.Report(options.out, note)
 
     figure, axes = common.panels(len(LAMBDAS))
     results: dict[str, Any] = {}
@@ -87,13 +86,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
         metadata = {"preprocessing": "normalize", "note": note}
         jsc.save(model, report.out / f"model-{lam}.safetensors", metadata)
-        summary, curves, smallest = evaluate(model, x, y, attacked, attack_key)
+        summary, curves, smallest = evaluate(model, x, y, attack_key)
 
         plots.certified_accuracy(RADII, {k: v for k, v in curves.items() if k != "PGD"}, ax=ax)
         ax.lines[-1].set_linestyle("--")
         ax.plot(BUDGETS, curves["PGD"], "k.", label="PGD")
         ax.legend(fontsize="small")
-        ax.set_title(f"λ = {lam}; attacks on the first {attacked:,} images")
+        ax.set_title(f"λ = {lam}, {len(x):,} images")
         report.figure(f"atoms-{lam}", plots.atoms(model.dictionary, shape=shape))
         labels = jsc.predict(model, np.stack([x[0], smallest.x[0]])).tolist()
         report.figure(

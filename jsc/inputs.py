@@ -105,7 +105,7 @@ def pose_function(function: Any, x: ArrayLike) -> tuple[Float[Array, "... d"], i
         raise ValueError(f"x must hold signals, (..., d); got shape {x.shape}.")
     check_rows(x)
     trial = jax.ShapeDtypeStruct((3, x.shape[-1]), x.dtype)
-    shape = getattr(jax.eval_shape(lambda a: function(a), trial), "shape", ())
+    shape: tuple[int, ...] = getattr(jax.eval_shape(lambda a: function(a), trial), "shape", ())
     if len(shape) != 2 or shape[0] != 3 or shape[1] < 2:
         raise ValueError(
             "model must map (n, d) signals to (n, K) scores with K ≥ 2; "

@@ -27,8 +27,8 @@ def take(rows: State, index: Any) -> State:
     return jax.tree.map(lambda leaf: leaf[index], rows)
 
 
-def select(mask: Bool[Array, " n"], new: State, old: State) -> State:
-    """Rows of ``new`` where ``mask`` holds and rows of ``old`` elsewhere."""
+def select(mask: Bool[Array, " n"], new: PyTree, old: PyTree) -> Any:
+    """Rows of ``new`` where ``mask`` holds and rows of ``old`` elsewhere. Scalars broadcast."""
 
     def pick(a: Array, b: Array) -> Array:
         return jnp.where(jnp.expand_dims(mask, range(1, max(jnp.ndim(a), jnp.ndim(b)))), a, b)
@@ -49,8 +49,8 @@ def unflatten(rows: State, batch: tuple[int, ...]) -> State:
 def chunk_rows(width: int) -> int:
     """How many rows of ``width`` numbers to work on at once.
 
-    A CPU wants its working arrays in its shared cache. An accelerator wants them large enough to hide the
-    cost of launching a kernel.
+    A CPU wants its working arrays in its shared cache. An accelerator wants them large enough
+    to hide the cost of launching a kernel.
     """
     if jax.default_backend() == "cpu":
         return max(2**19 // width, 1)
@@ -122,6 +122,7 @@ def until_done(
 
 
 def in_chunks(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:
+    """``function(shared, rows)`` in equal chunks of at most ``chunk`` rows, compiled once."""
     n = count(rows)
     if 0 < n <= chunk:
         return function(shared, rows)

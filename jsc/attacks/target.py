@@ -45,13 +45,13 @@ class ModelTarget:
 
     setup: certificates.Setup
 
-    def evaluate(self, x: Points, memory: Batch | None = None) -> tuple[Array, Batch]:
+    def evaluate(self, x: Points, memory: Any = None) -> tuple[Array, Any]:
         """The scores, NaN where the solver fails, and the memory."""
         found = iterate.solve_signals(SOLVER, self.setup.engine, x, memory)
         scores = self.setup.classifier.scores(found.code)
         return jnp.where(found.converged[:, None], scores, jnp.nan), found.code
 
-    def probe(self, x: Points, memory: Batch, label: Labels, rival: Labels) -> tuple:
+    def probe(self, x: Points, memory: Any, label: Labels, rival: Labels) -> tuple:
         """The scores, the gradient of ``label``'s margin over ``rival``, and the memory."""
         problem, unit, _ = self.setup.engine
         scores, z = self.evaluate(x, memory)
@@ -76,11 +76,11 @@ class FunctionTarget:
 
     function: ScoreFunction
 
-    def evaluate(self, x: Points, memory: None = None) -> tuple[Array, None]:
+    def evaluate(self, x: Points, memory: Any = None) -> tuple[Array, Any]:
         """The scores and the memory."""
         return self.function(x).astype(x.dtype), None
 
-    def probe(self, x: Points, memory: None, label: Labels, rival: Labels) -> tuple:
+    def probe(self, x: Points, memory: Any, label: Labels, rival: Labels) -> tuple:
         """The scores, the gradient of ``label``'s margin over ``rival``, and the memory."""
         scores, pull = jax.vjp(lambda x: self.evaluate(x)[0], x)
         own, other = jax.nn.one_hot(jnp.stack([label, rival]), scores.shape[-1], dtype=x.dtype)
@@ -146,13 +146,13 @@ def walk(
         lead = scores.max(-1) - own
         changed = lead > jnp.where(flat, 0, steepness) * cushion(goal.x, state.v)
         better = going & changed & (size <= goal.limit) & (size < state.best_norm)
-        best = rows.select(better, (state.v, size), (state.best, state.best_norm))
+        best, best_norm = rows.select(better, (state.v, size), (state.best, state.best_norm))
         uphill, distance = rows.select(
             flat, (0, 0), (gradient / steepness[:, None], (own - other) / steepness)
         )
         progress = state.steps.astype(size.dtype) / steps
         v = move(state.v, Slope(uphill, distance, flat, changed), goal, progress)
-        return Walk(rows.select(going, v, state.v), memory, *best, state.steps + going)
+        return Walk(rows.select(going, v, state.v), memory, best, best_norm, state.steps + going)
 
     return rows.until_done(step, live, start, goal, levels=1 + first_will_do)
 

@@ -87,8 +87,8 @@ def _check_unit_atoms(classifier: Classifier) -> None:
     if not paper.has_unit_atoms(classifier.problem):
         norms = classifier.problem.atom_norms()
         raise ValueError(
-            f"The paper's certificate needs unit-norm atoms; their norms run from {norms.min():.4g} "
-            f"to {norms.max():.4g}. The default method, 'dual', takes any dictionary."
+            f"The paper's certificate needs unit-norm atoms; their norms run from "
+            f"{norms.min():.4g} to {norms.max():.4g}. The default method, 'dual', takes any."
         )
 
 

@@ -157,5 +157,5 @@ def _advance(
     energy, shift, tilt = rows.select(better, (energy, shift, t), old[:3])
     to_gain = jnp.abs(margin) * jnp.where(trusted, jnp.abs(secant - t), high - low)
     settled = (old.visits > 0) & (to_gain <= _FINE * energy) | (old.visits + 1 >= effort)
-    last = rows.select(converged, (t, margin), (old.last, old.last_margin))
-    return Rivals(energy, shift, tilt, trial, low, high, *last, old.visits + 1, settled)
+    last, last_margin = rows.select(converged, (t, margin), (old.last, old.last_margin))
+    return Rivals(energy, shift, tilt, trial, low, high, last, last_margin, old.visits + 1, settled)

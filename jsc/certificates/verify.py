@@ -27,7 +27,7 @@ def verify(model: Any, x: Any, certificate: Any) -> Float[np.ndarray, "*batch"]:
     arrays, tails = (x, label, *witness), [(d,), (), (p,), (d,), (K, p), (K,)]
     if [np.shape(a) for a in arrays] != [label.shape + tail for tail in tails]:
         raise ValueError(
-            f"The certificate, for signals {np.shape(witness.residual)} and {witness.tilt.shape[-1]} "
+            f"The certificate, for signals {witness.residual.shape} and {witness.tilt.shape[-1]} "
             f"classes, does not fit x {x.shape}, a dictionary {D.shape} and {K} classes."
         )
     flat = [np.asarray(a).reshape(label.size, *tail) for a, tail in zip(arrays, tails, strict=True)]

@@ -47,7 +47,9 @@ def _implicit_jvp(solver: Solver, primals: tuple, tangents: tuple) -> tuple[Solu
     }
 
     def stationarity(moved: dict[int, Array]) -> Batch:
-        problem, x = structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+        problem, x = jax.tree.unflatten(
+            structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
         x = jnp.where(solution.converged[:, None], x, 0)
         if len(x) > problem.atoms:
             c = problem.correlate(x) - problem.prepared().curvature(z)

@@ -76,7 +76,7 @@ def solve(
         descent = problem.descent(now.z, now.c) * unit
         return _State(now, Slope(descent, jnp.abs(descent).max(-1)), steps)
 
-    def exact(z: Batch, memory: Any, steps: Array) -> _State:
+    def exact(b: Batch, z: Batch, memory: Any, steps: Array) -> _State:
         return measure(Iterate(z, b - problem.curvature(z), memory), steps)
 
     def headroom(state: _State) -> Array:
@@ -85,14 +85,13 @@ def solve(
     def unfinished(state: _State) -> Array:
         return (state.slope.violation > headroom(state)) & (state.steps < solver.max_steps)
 
-    def threshold(pair: tuple[_State, Array]) -> tuple[_State, Array]:
+    def threshold(pair: tuple[_State, Array], task: _Task) -> tuple[_State, Array]:
         """A unit step. A row goes on for as long as each one halves its violation."""
         ((z, c, _), slope, steps), going = pair
         give = 1 / (unit**-2 + problem.l2)
-        new = exact(rows.select(going, problem.shrink(z + give * c, give), z), (), steps + going)
-        left = new.slope.violation
-        going &= (left > 0.8 * tol) & (left < slope.violation / 2) & (new.steps < solver.max_steps)
-        return new, going
+        z = rows.select(going, problem.shrink(z + give * c, give), z)
+        new = exact(task.b, z, (), steps + going)
+        return new, going & live(new, task) & (new.slope.violation < slope.violation / 2)
 
     def live(state: _State, task: _Task) -> Array:
         return (state.slope.violation > task.aim) & (state.steps < task.last_step)
@@ -108,7 +107,7 @@ def solve(
         # A negative aim, where rounding exceeds the tolerance, still uses up the steps.
         task = _Task(b, 0.9 * headroom(state), state.steps + budget * unfinished(state))
         now, _, steps = rows.until_done(step, live, state, task)
-        return exact(now.z, now.memory, steps)
+        return exact(b, now.z, now.memory, steps)
 
     def finish(state: _State) -> _State:
         z, c, _ = state.now
@@ -126,8 +125,9 @@ def solve(
         z, c = rows.select(helps, (z, c), (0, b))
     state = measure(Iterate(z, c, ()), jnp.zeros_like(tol, jnp.int32))
     if (opens := solver.opens_by_thresholding(engine)) is not None:
-        going = opens & (state.slope.violation > 0.8 * tol) & (solver.max_steps > 0)
-        state, _ = lax.while_loop(lambda pair: pair[1].any(), threshold, (state, going))
+        task = _Task(b, 0.85 * tol, state.steps + solver.max_steps)
+        pair = state, opens & live(state, task)
+        state, _ = rows.until_done(threshold, lambda pair, _: pair[1], pair, task, levels=2)
     state = lax.cond(unfinished(state).any(), finish, lambda state: state, state)
     (z, c, _), slope, steps = state
     converged = (slope.violation <= headroom(state)) & jnp.isfinite(norm(slope.descent))

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import os
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,8 @@ from jsc.training import batches, losses, update
 from jsc.training import checkpoint as checkpoints
 from jsc.training.start import RAMP_START, init_model
 
+Augment = Callable[[PRNGKeyArray, Float[Array, "n d"]], Float[Array, "n d"]]
+
 _SOLVER = ActiveSetCG(max_steps=1000, tol=3e-3)
 _RAMP_SHARE = 0.3
 _LEAST_STEPS = 2000
@@ -35,6 +38,7 @@ class _Carry(NamedTuple):
     state: update.State
     scale: Float[Array, ""]
     total_loss: Float[Array, ""]
+    key: PRNGKeyArray
 
 
 def fit(
@@ -48,6 +52,8 @@ def fit(
     epochs: int | None = None,
     batch_size: int | None = None,
     optimizer: optax.GradientTransformation | None = None,
+    augment: Augment | None = None,
+    loss_options: Mapping[str, float] | None = None,
     positive: bool = False,
     l2: ArrayLike = 0.0,
     progress: bool = False,
@@ -69,6 +75,8 @@ def fit(
         epochs: Passes over the data; by default 20, or enough for 2,000 steps.
         batch_size: By default 128, or 256 with ``radius``.
         optimizer: Any optax optimiser; by default Adam with cosine decay.
+        augment: A JAX function from a key and a batch of signals to the batch to train on.
+        loss_options: Keywords for the loss, such as ``beta`` or ``temperature``.
         positive: Whether codes are non-negative.
         l2: The elastic-net weight.
         progress: Show a progress bar.
@@ -97,9 +105,10 @@ def fit(
     target = init_model(
         x, y, atoms=atoms, lam=lam, key=start_key, prototypes=certified, positive=positive, l2=l2
     )
-    recipe = _Recipe(certified, epochs * steps, x.shape[1], optimizer)
+    options = tuple(sorted((loss_options or {}).items()))
+    recipe = _Recipe(certified, epochs * steps, x.shape[1], optimizer, augment, options)
     state = update.init(target, recipe.transformation)
-    run = {"epochs": epochs, "batch_size": batch_size, "positive": bool(positive)}
+    run: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "positive": bool(positive), **dict(options)}
     if checkpoint is not None:
         run["data, lam, l2 and key"] = _digest(data, target.lam, target.l2, key)
         state = checkpoints.restore(checkpoint, state, run) or state
@@ -109,10 +118,11 @@ def fit(
     bar = trange(done, epochs, desc="training", unit="epoch", disable=not progress)
     for epoch in bar:
         ramp = 1 if certified else min(1, (epoch + 1) / math.ceil(_RAMP_SHARE * epochs))
-        now = target.lam / scale * (RAMP_START + (1 - RAMP_START) * ramp)
+        now = jnp.asarray(target.lam) / scale * (RAMP_START + (1 - RAMP_START) * ramp)
         state = state._replace(model=state.model.replace(lam=now))
-        carry = _Carry(state, jnp.asarray(scale, now.dtype), jnp.zeros_like(state.loss))
-        carry = batches.run_epoch(recipe, carry, data, batch_size, jax.random.fold_in(key, epoch))
+        order_key, noise_key = jax.random.split(jax.random.fold_in(key, epoch))
+        carry = _Carry(state, jnp.asarray(scale, now.dtype), jnp.zeros_like(state.loss), noise_key)
+        carry = batches.run_epoch(recipe, carry, data, batch_size, order_key)
         failed = int(carry.state.failed - state.failed)
         state, mean_loss = carry.state, float(carry.total_loss) / steps
         if not (math.isfinite(mean_loss) and _is_finite(state.model)) or failed > len(x) / 2:
@@ -138,6 +148,8 @@ class _Recipe:
     steps: int
     dimension: int
     optimizer: optax.GradientTransformation | None
+    augment: Augment | None
+    options: tuple[tuple[str, Any], ...]
 
     @functools.cached_property
     def transformation(self) -> optax.GradientTransformation:
@@ -159,14 +171,16 @@ class _Recipe:
     def loss(self, model: Model, x: Array, y: Any) -> Float[Array, ""]:
         """The objective, with ``y`` as labels or as labels and radii."""
         if self.certified:
-            return losses.certified_loss(model, x, *y, solver=_SOLVER)
-        return losses.loss(model, x, y, solver=_SOLVER)
+            return losses.certified_loss(model, x, *y, solver=_SOLVER, **dict(self.options))
+        return losses.loss(model, x, y, solver=_SOLVER, **dict(self.options))
 
     def __call__(self, carry: _Carry, batch: tuple[Array, Any]) -> _Carry:
         """One step on a batch in the user's units."""
-        x = batch[0].astype(carry.scale.dtype) / carry.scale
-        state = update.step(carry.state, x, batch[1], self.transformation, self.loss, _SOLVER)
-        return _Carry(state, carry.scale, carry.total_loss + state.loss)
+        x, y = batch[0].astype(carry.scale.dtype), batch[1]
+        if self.augment:
+            x = self.augment(jax.random.fold_in(carry.key, carry.state.steps), x)
+        state = update.step(carry.state, x / carry.scale, y, self.transformation, self.loss, _SOLVER)
+        return carry._replace(state=state, total_loss=carry.total_loss + state.loss)
 
 
 @jax.jit

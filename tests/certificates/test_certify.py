@@ -95,8 +95,9 @@ def test_a_class_that_can_never_win_costs_nothing():
         jsc.certify(MODEL.replace(weights=weights, bias=bias - np.float32([0, 0, drop, drop])), X)
         for drop in (0.05, 50)
     )
-    assert (far.radius > 0).all()
-    np.testing.assert_allclose(near.radius, far.radius, atol=1e-3)
+    alone = jsc.certify(MODEL.replace(weights=weights[:, :2], bias=bias[:2]), X)
+    assert np.median(alone.radius) > 0.05
+    np.testing.assert_allclose([near.radius, far.radius], [alone.radius] * 2, atol=1e-3)
 
 
 def test_an_empty_code_has_a_radius():

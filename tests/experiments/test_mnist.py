@@ -26,7 +26,7 @@ def test_mnist(tmp_path):
         summary = part["summary"]
         assert summary["accuracy"] > 0.7
         assert summary["Equation 6, mean radius"] < summary["Dual, mean radius"]
-        assert 0.9 < summary["Attacked: median of their ratio"] <= 1
+        assert 0.9 < summary["Dual / attack, median"] <= 1
 
 
 def test_certified(tmp_path):
