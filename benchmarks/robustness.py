@@ -35,11 +35,15 @@ def classes(workloads: Workloads) -> Iterator[Row]:
 
 
 def attack(workloads: Workloads) -> Iterator[Row]:
-    """ℓ2 PGD on the supervised model at radius 0.15: one start of 25 steps, or the defaults."""
+    """ℓ2 PGD on the supervised model at radius 0.15: one start, or the defaults. Foolbox: 25 steps."""
     model, n = workloads.supervised, workloads.size(1000)
     x, y = jnp.asarray(workloads.mnist.x_test[:n]), jnp.asarray(workloads.mnist.y_test[:n])
     pgd = functools.partial(jsc.pgd, model, x, y, _RADIUS, key=workloads.key)
-    calls = {"jsc": lambda: pgd(steps=_STEPS, restarts=1).x, "jsc, defaults": lambda: pgd().x}
+    calls = {
+        "jsc, 4 steps": lambda: pgd(steps=4, restarts=1).x,
+        "jsc, 25 steps": lambda: pgd(steps=_STEPS, restarts=1).x,
+        "jsc, defaults": lambda: pgd().x,
+    }
     if peers.installed("foolbox"):
         calls["Foolbox"] = _foolbox(model, x, y)
     for call in calls.values():

@@ -13,7 +13,8 @@ import jsc
 from experiments import common, smoothing
 from jsc import plots
 
-LAMBDAS = (0.2, 0.3)
+SETTINGS = {0.2: (20, 100, 0.007), 0.3: (35, 300, 0.025)}
+"""Per λ: epochs, and Equation 7's α and β times the atoms. Chosen on held-out training images."""
 RADII = np.linspace(0, 0.3, 121)
 BUDGETS = RADII[::20]
 
@@ -76,13 +77,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         note += f"; quick run on {len(x_train):,} and {len(x):,} of them"
     report = common.Report(options.out, note)
 
-    figure, axes = common.panels(len(LAMBDAS))
+    figure, axes = common.panels(len(SETTINGS))
     results: dict[str, Any] = {}
-    for lam, ax in zip(LAMBDAS, axes, strict=True):
+    for (lam, (epochs, alpha, beta)), ax in zip(SETTINGS.items(), axes, strict=True):
         train_key, attack_key, noise_key = jax.random.split(jax.random.key(options.seed), 3)
-        atoms, epochs = (128, 5) if quick else (256, None)
+        atoms, epochs = (128, 5) if quick else (256, epochs)
         model = jsc.fit(
-            x_train, y_train, atoms=atoms, lam=lam, key=train_key, epochs=epochs, progress=True
+            x_train,
+            y_train,
+            atoms=atoms,
+            lam=lam,
+            key=train_key,
+            epochs=epochs,
+            loss_options={"alpha": alpha / atoms, "beta": beta / atoms},
+            progress=True,
         )
         metadata = {"preprocessing": "normalize", "note": note}
         jsc.save(model, report.out / f"model-{lam}.safetensors", metadata)

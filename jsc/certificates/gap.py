@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jsc import inputs
 from jsc.encoder import api as encoder
-from jsc.encoder.problem import Codes, Problem, Signals, gram_matrix, pose
+from jsc.encoder.problem import Codes, Problem, Signals, gram_matrix, off_diagonal, pose
 from jsc.encoder.solvers import Solver
 from jsc.inputs import ArrayLike
 
@@ -49,7 +49,7 @@ def sorted_slack(z: Codes, slack: Codes) -> Codes:
 
 def coherence(dictionary: ArrayLike) -> Float[Array, ""]:
     """``μ``, the largest ``|dᵢᵀdⱼ|`` over distinct atoms. The atoms are taken as they are."""
-    return _overlaps(gram_matrix(_checked(dictionary))).max()
+    return off_diagonal(gram_matrix(_checked(dictionary))).max()
 
 
 def babel(dictionary: ArrayLike) -> Float[Array, " p"]:
@@ -63,12 +63,8 @@ def babel(dictionary: ArrayLike) -> Float[Array, " p"]:
 @jax.jit
 def babel_of_gram(gram: Float[Array, "p p"]) -> Float[Array, " p"]:
     """`babel`, from ``DᵀD``."""
-    sums = jnp.sort(_overlaps(gram), descending=True, stable=False).cumsum(-1).max(0)
+    sums = jnp.sort(off_diagonal(gram), descending=True, stable=False).cumsum(-1).max(0)
     return jnp.pad(sums[:-1], (1, 0))
-
-
-def _overlaps(gram: Float[Array, "p p"]) -> Float[Array, "p p"]:
-    return jnp.where(jnp.eye(len(gram), dtype=bool), 0, jnp.abs(gram))
 
 
 def _checked(dictionary: ArrayLike) -> Float[Array, "d p"]:

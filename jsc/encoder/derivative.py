@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from jsc import rows
 from jsc.encoder import iterate
 from jsc.encoder.iterate import Solution
-from jsc.encoder.problem import Problem, inner
+from jsc.encoder.problem import NEARLY_ORTHOGONAL, Problem, inner
 from jsc.encoder.solvers import Batch, Solver
 
 
@@ -61,10 +61,14 @@ def _implicit_jvp(solver: Solver, primals: tuple, tangents: tuple) -> tuple[Solu
     prepared = problem.prepared()
 
     def invert(_: object, right: Batch) -> Batch:
-        def chunk(shared: tuple[Problem, Array], part: tuple[Array, Batch]) -> Batch:
-            return solve_on_support(*shared, *part)
+        def chunk(shared: tuple[Problem, Array, Array], part: tuple[Array, Batch]) -> Batch:
+            return solve_on_support(*shared[:2], *part, opens=shared[2])
 
-        shared = prepared, prepared.inverse_norms()
+        shared = (
+            prepared,
+            prepared.inverse_norms(),
+            prepared.overlap() + problem.l2 < NEARLY_ORTHOGONAL,
+        )
         return rows.map_rows(chunk, shared, (support, right), rows.chunk_rows(problem.atoms))
 
     dz = lax.custom_linear_solve(
@@ -97,12 +101,14 @@ def solve_on_support(
     support: Bool[Array, "n p"],
     right: Batch,
     tol: float | None = None,
+    opens: Bool[Array, ""] | None = None,
 ) -> Batch:
     """Apply the pseudo-inverse of each row's ``G_SS``, by conjugate residuals.
 
     Where active atoms are dependent (duplicates, say) the residual ends in the null space.
     The iterate's only null component then lies along it, and is projected out. Directions
-    whose curvature is at the level of rounding count as null.
+    whose curvature is at the level of rounding count as null. Where ``opens`` holds, Jacobi
+    steps come first.
     """
     eps = jnp.finfo(right.dtype).eps
     tol = tol or (1e-12 if right.dtype == jnp.float64 else 1e-5)
@@ -133,9 +139,25 @@ def solve_on_support(
             solution, residual, direction, pushed, energy, left, singular, state.steps + going
         )
 
-    zero, left = jnp.zeros_like(right), inner(right, right)
-    flags, steps = jnp.zeros_like(left, bool), jnp.zeros_like(left, jnp.int32)
-    start = _Krylov(zero, right, zero, zero, jnp.ones_like(left), left, flags, steps)
-    end = rows.until_done(step, live, start, weight)
-    null = jnp.where(end.singular, inner(end.solution, end.residual) / end.left, 0)
-    return (end.solution - null[:, None] * end.residual) * weight * scale
+    def relax(state: tuple[Array, ...], data: tuple[Batch, Batch]) -> tuple[Array, ...]:
+        """A Jacobi step. A row goes on for as long as each one halves its residual."""
+        (solution, residual, left, going), (right, weight) = state, data
+        solution += jnp.where(going[:, None], residual, 0)
+        residual = right - weight * problem.curvature(weight * solution)
+        now = inner(residual, residual)
+        return solution, residual, now, going & (now > tol**2) & (now < left / 4)
+
+    def finish(solution: Batch, residual: Batch, left: Array) -> Batch:
+        zero, steps = jnp.zeros_like(solution), jnp.zeros_like(left, jnp.int32)
+        start = _Krylov(solution, residual, zero, zero, jnp.ones_like(left), left, steps > 0, steps)
+        end = rows.until_done(step, live, start, weight)
+        null = jnp.where(end.singular, inner(end.solution, end.residual) / end.left, 0)
+        return end.solution - null[:, None] * end.residual
+
+    left = inner(right, right)
+    state: tuple[Array, ...] = jnp.zeros_like(right), right, left
+    if opens is not None:
+        state = (*state, opens & (left > 0))
+        state = rows.until_done(relax, lambda state, _: state[3], state, (right, weight), 2)[:3]
+    solution = lax.cond((state[2] > tol**2).any(), finish, lambda *state: state[0], *state)
+    return solution * weight * scale

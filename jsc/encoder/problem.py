@@ -19,6 +19,8 @@ from jsc.inputs import ArrayLike
 
 Codes = Float[Array, "*batch p"]
 Signals = Float[Array, "*batch d"]
+NEARLY_ORTHOGONAL = 0.1
+"""Below this overlap, plain fixed-point steps gain about as much as conjugate ones, for less."""
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -34,6 +36,11 @@ def inner(a: Float[Array, "... k"], b: Float[Array, "... k"]) -> Float[Array, ".
 def norm(a: Float[Array, "... k"]) -> Float[Array, "..."]:
     """Euclidean norms along the last axis."""
     return jnp.sqrt(inner(a, a))
+
+
+def off_diagonal(gram: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """The magnitudes of the entries, with zeros on the diagonal."""
+    return jnp.where(jnp.eye(len(gram), dtype=bool), 0, jnp.abs(gram))
 
 
 @jax.custom_jvp
@@ -83,6 +90,13 @@ class Problem:
         """What scales each atom to unit length; 1 for an empty atom."""
         norms = self.atom_norms()
         return 1 / jnp.where(norms > 0, norms, 1)
+
+    def overlap(self) -> Float[Array, ""]:
+        """The largest cosine between two atoms; taken as 1 where there is no Gram matrix."""
+        unit = self.inverse_norms()
+        if self.gram is None:
+            return jnp.ones((), unit.dtype)
+        return off_diagonal(self.gram * unit * unit[:, None]).max()
 
     def correlate(self, x: Signals) -> Codes:
         """``Dᵀx``."""

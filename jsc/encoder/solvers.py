@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jsc import inputs, rows
-from jsc.encoder.problem import Problem, inner, norm
+from jsc.encoder.problem import NEARLY_ORTHOGONAL, Problem, inner, norm
 
 Batch = Float[Array, "n p"]
 
@@ -147,15 +147,11 @@ class ActiveSetCG(Solver):
         Coherent atoms that enter together mostly have to leave again. Nearly orthogonal ones
         can all enter at once.
         """
-        if problem.gram is None:
-            return jnp.asarray(0.7, unit.dtype)
-        cosines = jnp.abs(problem.gram) * unit * unit[:, None]
-        coherence = jnp.where(jnp.eye(problem.atoms, dtype=bool), 0, cosines).max()
-        return jnp.minimum(0.7, 4 * coherence**2)
+        return jnp.minimum(0.7, 4 * problem.overlap() ** 2)
 
     def opens_by_thresholding(self, engine: Engine) -> Array:
-        """Below a coherence of 0.1 these steps gain about as much, at a third of the cost."""
-        return engine.setting < 0.04
+        """Yes, for nearly orthogonal atoms."""
+        return engine.setting < 4 * NEARLY_ORTHOGONAL**2
 
     def start(self, z: Batch, c: Batch) -> _Move:
         """No previous move."""

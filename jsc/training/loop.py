@@ -108,7 +108,12 @@ def fit(
     options = tuple(sorted((loss_options or {}).items()))
     recipe = _Recipe(certified, epochs * steps, x.shape[1], optimizer, augment, options)
     state = update.init(target, recipe.transformation)
-    run: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "positive": bool(positive), **dict(options)}
+    run: dict[str, Any] = {
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "positive": bool(positive),
+        **dict(options),
+    }
     if checkpoint is not None:
         run["data, lam, l2 and key"] = _digest(data, target.lam, target.l2, key)
         state = checkpoints.restore(checkpoint, state, run) or state
@@ -179,7 +184,9 @@ class _Recipe:
         x, y = batch[0].astype(carry.scale.dtype), batch[1]
         if self.augment:
             x = self.augment(jax.random.fold_in(carry.key, carry.state.steps), x)
-        state = update.step(carry.state, x / carry.scale, y, self.transformation, self.loss, _SOLVER)
+        state = update.step(
+            carry.state, x / carry.scale, y, self.transformation, self.loss, _SOLVER
+        )
         return carry._replace(state=state, total_loss=carry.total_loss + state.loss)
 
 
