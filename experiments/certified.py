@@ -61,7 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         cut = len(train) * 5 // 6
         train, y_train, test, y = train[:cut], y_train[:cut], train[cut:], y_train[cut:]
         note += f"; measured on {len(test):,} held-out training images"
-    atoms, epochs, attacked = (150, 5, 100) if options.quick else (500, 40, 1000)
+    atoms, epochs, attacked = (150, 5, 100) if options.quick else (750, 30, 1000)
     report, radius = common.Report(options.out, note), options.radius
     train_key, attack_key = jax.random.split(jax.random.key(options.seed))
 

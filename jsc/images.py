@@ -38,7 +38,8 @@ def normalize(images: ArrayLike) -> tuple[Float[Array, "n d"], Float[Array, " n"
 
 @jax.jit
 def _normalize(flat: Float[Array, "n d"]) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:
-    flat -= flat[:, :1]  # makes a constant image exactly zero, which its rounded mean would not
+    # This form of the mean is exact for a constant image. The second pass removes its rounding.
+    flat -= flat[:, :1] + (flat - flat[:, :1]).mean(-1, keepdims=True)
     flat -= flat.mean(-1, keepdims=True)
     peak = jax.lax.stop_gradient(jnp.abs(flat).max(-1))  # keeps the squares from underflowing
     flat /= jnp.where(peak == 0, 1, peak)[:, None]

@@ -99,3 +99,14 @@ def test_invalid_lengths_are_named(convert, radius, scale, name):
 
 def test_invalid_traced_radius_certifies_nothing():
     assert not jax.jit(jsc.raw_radius)(np.array([np.nan, -1.0]), 2.0).any()
+
+
+def test_normalize_stays_within_the_allowance_when_one_pixel_stands_out():
+    images = 0.9 + 1e-3 * np.random.default_rng(0).random((8, 12288), np.float32)
+    images[:, 0] = 0.01
+    exact = images.astype(float) - images.astype(float).mean(1, keepdims=True)
+    length = np.linalg.norm(exact, axis=1)
+    x, scale = jsc.normalize(images)
+    eps = np.finfo(np.float32).eps
+    assert np.linalg.norm(np.float64(x) - exact / length[:, None], axis=1).max() < 16 * eps
+    np.testing.assert_allclose(scale, length, rtol=32 * eps)

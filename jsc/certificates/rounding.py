@@ -86,6 +86,7 @@ class Anchor(NamedTuple):
 def anchor(classifier: Classifier, x: Float[Array, "n d"], z: Batch) -> Anchor:
     """Evaluate a code with error bounds."""
     problem, dtype = classifier.problem, x.dtype
+    z = jnp.maximum(z, 0) if problem.positive else z
     lengths, terms = raised(problem.atom_norms()), (z != 0).sum(-1)
     residual = x - problem.synthesize(z)
     size = raised(norm(residual))
