@@ -19,7 +19,14 @@ def certify(workloads: Workloads) -> Iterator[Row]:
     """jsc.certify against jsc.encode on MNIST, each model in a new process."""
     x = workloads.mnist.x_test[: workloads.size(10_000)]
     for name in "supervised", "unsupervised":
-        yield {"model": name} | fresh.run(fresh.certify, getattr(workloads, name), x)
+        model = getattr(workloads, name)
+        row = {"model": name} | fresh.run(fresh.certify, model, x)
+        first = x[:500]
+        smallest = jsc.minimal_attack(model, first, key=workloads.key).norm
+        yield row | {
+            "first 500: median radius": float(np.median(jsc.certify(model, first).radius)),
+            "first 500: median attack": float(np.median(smallest)),
+        }
 
 
 def classes(workloads: Workloads) -> Iterator[Row]:
@@ -35,7 +42,7 @@ def classes(workloads: Workloads) -> Iterator[Row]:
 
 
 def attack(workloads: Workloads) -> Iterator[Row]:
-    """ℓ2 PGD on the supervised model at radius 0.15: one start, or the defaults. Foolbox: 25 steps."""
+    """ℓ2 PGD on the supervised model at radius 0.15. Foolbox has one start of 25 steps."""
     model, n = workloads.supervised, workloads.size(1000)
     x, y = jnp.asarray(workloads.mnist.x_test[:n]), jnp.asarray(workloads.mnist.y_test[:n])
     pgd = functools.partial(jsc.pgd, model, x, y, _RADIUS, key=workloads.key)

@@ -1,3 +1,5 @@
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,11 +82,22 @@ def test_functions_with_a_flat_start_are_still_broken():
     assert jsc.pgd(function, X, y, 1.0, key=KEY).success.all()
 
 
-def test_foolbox_finds_nothing_inside_a_radius():
+def mnist_problem():
+    if not os.environ.get("JSC_DATA_DIR"):
+        pytest.skip("needs MNIST in JSC_DATA_DIR")
+    data = jsc.datasets.load("mnist")
+    x, y = jsc.normalize(data.x_train[:10_500])[0], data.y_train[:10_000]
+    return jsc.fit(x[:10_000], y, atoms=128, lam=0.2, key=KEY, epochs=5), x[10_000:]
+
+
+@pytest.mark.parametrize(
+    "problem", [lambda: (MODEL, jnp.asarray(X[4:])), mnist_problem], ids=["random", "mnist"]
+)
+def test_foolbox_finds_nothing_inside_a_radius(problem):
     foolbox = pytest.importorskip("foolbox")
-    x = jnp.asarray(X[4:])
-    cert = jsc.certify(MODEL, x)
-    model = foolbox.JAXModel(jax.jit(lambda x: jsc.scores(MODEL, x)), bounds=(-3, 3))
+    ours, x = problem()
+    cert = jsc.certify(ours, x)
+    model = foolbox.JAXModel(jax.jit(lambda x: jsc.scores(ours, x)), bounds=(-3, 3))
     for attack in (
         foolbox.attacks.L2DeepFoolAttack(),
         foolbox.attacks.DDNAttack(init_epsilon=0.1, steps=60),
