@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jsc
+from jsc import rows
 from tests.problems import random_model, unit_rows
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
@@ -54,7 +55,8 @@ def test_a_wrong_label_succeeds_at_once():
     assert attack.success.all() and (attack.norm == 0).all()
 
 
-def test_functions_a_linear_classifier_has_a_known_distance():
+def test_functions_a_linear_classifier_has_a_known_distance(monkeypatch):
+    monkeypatch.setattr(rows, "chunk_rows", lambda width: 20)
     weights = RNG.normal(size=(24, 4)).astype("f4")
     scores, x = X[4:] @ weights, X[4:]
     y = scores.argmax(-1)
