@@ -106,11 +106,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         radii, {"jsc, certified": curve}, xlabel="ℓ2 radius in pixels"
     )
     ax = figure.axes[0]
-    ax.plot(radius, summary["of those, correct under attack"], "kx", label="jsc, under attack")
+    for name, marker in ("certified", "k+"), ("correct under attack", "kx"):
+        label = f"jsc, first {len(subset.label):,} images: {name}"
+        ax.plot(radius, summary[f"of those, {name}"], marker, label=label)
     if options.data == "mnist":
         for (name, accuracy), marker in zip(PUBLISHED.items(), "vs^", strict=True):
             ax.plot(MNIST_RADIUS, accuracy, marker, fillstyle="none", label=f"{name} (published)")
-    ax.legend(fontsize="small")
+    ax.legend(fontsize="small", loc="lower left")
     report.figure("certified-accuracy", figure)
     report.figure("atoms", plots.atoms(model.dictionary, shape=test.shape[1:]))
     report.table([{"": name, "result": value} for name, value in summary.items()])

@@ -219,7 +219,9 @@ def _over_rows(
 
     if isinstance(subject, FunctionTarget):
         chunk = rows.chunk_rows(x.shape[-1])
-        result = rows.in_chunks(lambda _, part: run(subject, part), (), jax.lax.stop_gradient(data), chunk)
+        result = rows.in_chunks(
+            lambda _, part: run(subject, part), (), jax.lax.stop_gradient(data), chunk
+        )
     else:
         target = ModelTarget(certificates.set_up(SOLVER, subject))
         result = rows.map_rows(run, target, data, certificates.search_rows(subject))

@@ -115,8 +115,8 @@ def bound_rivals(solver: Solver, effort: int, setup: Setup, at: rounding.Anchor)
 
 def search_rows(classifier: Classifier) -> int:
     """The chunk size for work that holds one code per class."""
-    atoms = classifier.problem.atoms
-    return max(min(rows.chunk_rows(atoms), 16 * rows.chunk_rows(atoms) // classifier.classes), 1)
+    plain = rows.chunk_rows(classifier.problem.atoms)
+    return max(min(plain // 3, 16 * plain // classifier.classes), 1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

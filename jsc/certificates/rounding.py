@@ -43,6 +43,7 @@ def accurate_product(
     The leading halves of the numbers multiply exactly, in any order of summation, so the usual
     ``γ(d)`` applies to small remainders only.
     """
+    a, b = lax.optimization_barrier((a, b))  # keeps XLA from folding constants, very slowly
     a_high, a_low, a_share = _split(a)
     b_high, b_low, b_share = _split(b.T)
     product = matmul(a_high, b_high.T) + (matmul(a_high, b_low.T) + matmul(a_low, b))

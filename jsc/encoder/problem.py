@@ -46,6 +46,8 @@ def off_diagonal(gram: Float[Array, "p p"]) -> Float[Array, "p p"]:
 @jax.custom_jvp
 def gram_matrix(dictionary: Float[Array, "d p"]) -> Float[Array, "p p"]:
     """``DᵀD``, whose derivative takes one product instead of two."""
+    # If a jitted function closes over the dictionary, XLA would spend minutes folding this.
+    dictionary = lax.optimization_barrier(dictionary)
     return matmul(dictionary.T, dictionary)
 
 
