@@ -81,7 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     results: dict[str, Any] = {}
     for (lam, (epochs, alpha, beta)), ax in zip(SETTINGS.items(), axes, strict=True):
         train_key, attack_key, noise_key = jax.random.split(jax.random.key(options.seed), 3)
-        atoms, epochs = (128, 5) if quick else (256, epochs)
+        atoms, epochs = (128, 100_000 // len(x_train)) if quick else (256, epochs)
         model = jsc.fit(
             x_train,
             y_train,

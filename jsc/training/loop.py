@@ -105,7 +105,8 @@ def fit(
     target = init_model(
         x, y, atoms=atoms, lam=lam, key=start_key, prototypes=certified, positive=positive, l2=l2
     )
-    options = tuple(sorted((loss_options or {}).items()))
+    defaults = {"clean": 0.1} if certified else {}
+    options = tuple(sorted({**defaults, **(loss_options or {})}.items()))
     recipe = _Recipe(certified, epochs * steps, x.shape[1], optimizer, augment, options)
     state = update.init(target, recipe.transformation)
     run: dict[str, Any] = {

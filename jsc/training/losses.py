@@ -64,7 +64,7 @@ def certified_loss(
     rivals: int = 2,
     temperature: float = 40.0,
     patience: float = 3.0,
-    clean: float = 0.1,
+    clean: float = 0.0,
     solver: Solver | None = None,
 ) -> Float[Array, ""]:
     """A loss on the least margin within ``radius`` of each signal, by the dual certificate.
@@ -85,6 +85,7 @@ def certified_loss(
         patience: The cross-entropy past which a sample counts as hopeless: its loss then grows
             only as a logarithm, so that it does not cost others their certificates.
         clean: The weight of the ordinary cross-entropy, which keeps hopeless samples correct.
+            It holds the codes fixed, so it trains the weights and bias alone. `fit` uses 0.1.
         solver: The Lasso solver.
     """
     classifier, x, y = pose_labelled(model, x, y)
