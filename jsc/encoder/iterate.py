@@ -102,17 +102,20 @@ def solve(
         z, c = rows.select(going, (new.z, new.c), (state.now.z, state.now.c))
         return measure(Iterate(z, c, new.memory), state.steps + going)
 
-    def advance(state: _State) -> _State:
+    def advance(pair: tuple[_State, Array]) -> tuple[_State, Array]:
+        # The mask is carried: two evaluations could round differently, and loop for ever.
+        state, pending = pair
         budget = jnp.minimum(solver.max_steps - state.steps, _REFRESH_STEPS)
         # A negative aim, where rounding exceeds the tolerance, still uses up the steps.
-        task = _Task(b, 0.9 * headroom(state), state.steps + budget * unfinished(state))
+        task = _Task(b, 0.9 * headroom(state), state.steps + budget * pending)
         now, _, steps = rows.until_done(step, live, state, task)
-        return exact(b, now.z, now.memory, steps)
+        state = exact(b, now.z, now.memory, steps)
+        return state, unfinished(state)
 
     def finish(state: _State) -> _State:
         z, c, _ = state.now
         state = state._replace(now=Iterate(z, c, solver.start(z, c)))
-        state = lax.while_loop(lambda state: unfinished(state).any(), advance, state)
+        state, _ = lax.while_loop(lambda pair: pair[1].any(), advance, (state, unfinished(state)))
         return state._replace(now=state.now._replace(memory=()))
 
     if init is None:
@@ -130,5 +133,5 @@ def solve(
         state, _ = rows.until_done(threshold, lambda pair, _: pair[1], pair, task, levels=2)
     state = lax.cond(unfinished(state).any(), finish, lambda state: state, state)
     (z, c, _), slope, steps = state
-    converged = (slope.violation <= headroom(state)) & jnp.isfinite(norm(slope.descent))
+    converged = (slope.violation <= headroom(state) + 1e-3 * tol) & jnp.isfinite(norm(slope.descent))
     return Solution(z, jnp.abs(slope.descent / unit).max(-1), steps, converged)
