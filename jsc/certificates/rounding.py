@@ -81,6 +81,7 @@ class Anchor(NamedTuple):
     c_error: Batch
     label: Int[Array, " n"]
     margin: Float[Array, "n K"]  # at most the exact margin of `label` over each class at z
+    extent: Float[Array, " n"]  # ‖x‖ + Σ‖dᵢ‖|zᵢ|
     blur: Float[Array, " n"]  # bounds how far rounding to the working type moved x
 
 
@@ -99,14 +100,16 @@ def anchor(classifier: Classifier, x: Float[Array, "n d"], z: Batch) -> Anchor:
     bulk = matmul(jnp.abs(z), raised(jnp.abs(classifier.weights))) + jnp.abs(classifier.bias)
     error = gamma(terms + 6, dtype)[:, None] * raised(bulk)
     label = scores.argmax(-1).astype(jnp.int32)
+    extent = raised(inner(jnp.abs(z), lengths) + norm(x))
     return Anchor(
         z=z,
         residual=residual,
-        drift=gamma(terms + 3, dtype) * raised(inner(jnp.abs(z), lengths) + norm(x)),
+        drift=gamma(terms + 3, dtype) * extent,
         reach=1.1 * raised(jnp.sqrt(size**2 + problem.l2 * inner(z, z))),
         c=c - problem.l2 * z,
         c_error=c_error,
         label=label,
         margin=jnp.take_along_axis(scores - error, label[:, None], -1) - (scores + error),
+        extent=extent,
         blur=gamma(2, dtype) * raised(norm(x)),
     )

@@ -75,5 +75,8 @@ def proven_energy(
 
 def radius_of(energy: Float[Array, " n"], at: Anchor) -> Float[Array, " n"]:
     """``√(2·energy)``, rounded down, less the rounding of the signal itself."""
+    # Room for the rounding of `verify`, so that it confirms float64 radii too.
+    terms = at.z.shape[-1] + at.residual.shape[-1] + 8
+    energy = jnp.maximum(energy - terms * 2.0**-50 * at.extent**2, 0)
     radius = jnp.sqrt(2 * energy) * (1 - gamma(8, energy.dtype)) - at.blur
     return jnp.where((radius > 0) & jnp.isfinite(radius), radius, 0)

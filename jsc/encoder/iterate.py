@@ -133,5 +133,7 @@ def solve(
         state, _ = rows.until_done(threshold, lambda pair, _: pair[1], pair, task, levels=2)
     state = lax.cond(unfinished(state).any(), finish, lambda state: state, state)
     (z, c, _), slope, steps = state
-    converged = (slope.violation <= headroom(state) + 1e-3 * tol) & jnp.isfinite(norm(slope.descent))
+    converged = (slope.violation <= headroom(state) + 1e-3 * tol) & jnp.isfinite(
+        norm(slope.descent)
+    )
     return Solution(z, jnp.abs(slope.descent / unit).max(-1), steps, converged)

@@ -170,7 +170,9 @@ class ActiveSetCG(Solver):
         shift = jnp.where(shift * jnp.sign(z) < -jnp.abs(z), -z, shift)
 
         pushed = problem.curvature(shift)
-        stiffness = jnp.maximum(inner(shift, pushed), jnp.finfo(z.dtype).tiny)
+        # Along a null direction of the atoms the stiffness can round to zero or below.
+        tiny = jnp.finfo(z.dtype).tiny
+        stiffness = jnp.maximum(inner(shift, pushed), tiny)
         ideal = inner(shift, slope.descent / unit) / stiffness
         # An atom reaches zero after 1 / closing of the shift.
         closing = jnp.where(active, -shift / z, 0)
@@ -181,7 +183,7 @@ class ActiveSetCG(Solver):
         move = _Move(
             shift,
             pushed,
-            jnp.where(size > 0, stiffness, jnp.inf),
+            jnp.where((size > 0) & (stiffness > tiny), stiffness, jnp.inf),
             jnp.clip(last.length * jnp.sqrt(jnp.clip(ideal, 0.1, 10)), 1e-8, 1e8),
         )
         size = size[:, None]
