@@ -81,7 +81,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     results: dict[str, Any] = {}
     for (lam, (epochs, alpha, beta)), ax in zip(SETTINGS.items(), axes, strict=True):
         train_key, attack_key, noise_key = jax.random.split(jax.random.key(options.seed), 3)
-        atoms, epochs = (128, 100_000 // len(x_train)) if quick else (256, epochs)
+        atoms = 128 if quick else 256
+        if quick:  # in so few steps a strong penalty would leave no room for learning
+            epochs, alpha, beta = 2, 10, 0.002
+        epochs = max(epochs * 60_000 // len(x_train), 1)  # as many steps as on all of MNIST
         model = jsc.fit(
             x_train,
             y_train,
