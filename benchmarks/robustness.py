@@ -30,15 +30,21 @@ def certify(workloads: Workloads) -> Iterator[Row]:
 
 
 def classes(workloads: Workloads) -> Iterator[Row]:
-    """jsc.certify with 10 and 100 random classes on the supervised dictionary."""
-    model, x = workloads.supervised, workloads.mnist.x_test[: workloads.size(2000)]
-    weights = jax.random.normal(workloads.key, (len(model.weights), 100))
-    counts = 10, 100
-    models = (model.replace(weights=weights[:, :k], bias=jnp.zeros(k)) for k in counts)
-    results = race(*(compiled(jsc.certify, model, x) for model in models))
-    for count, (seconds, _) in zip(counts, results, strict=True):
-        ratio = seconds / results[0][0]
-        yield {"classes": count, "signals": len(x), "time (s)": seconds, "ratio": ratio}
+    """jsc.certify with 10 and 100 random classes, on both MNIST dictionaries."""
+    x, counts = workloads.mnist.x_test[: workloads.size(2000)], (10, 100)
+    for name in "supervised", "unsupervised":
+        model = getattr(workloads, name)
+        weights = jax.random.normal(workloads.key, (len(model.weights), 100))
+        models = (model.replace(weights=weights[:, :k], bias=jnp.zeros(k)) for k in counts)
+        results = race(*(compiled(jsc.certify, model, x) for model in models), budget=2)
+        for count, (seconds, _) in zip(counts, results, strict=True):
+            yield {
+                "dictionary": name,
+                "classes": count,
+                "signals": len(x),
+                "time (s)": seconds,
+                "ratio": seconds / results[0][0],
+            }
 
 
 def attack(workloads: Workloads) -> Iterator[Row]:

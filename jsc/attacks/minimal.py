@@ -10,12 +10,15 @@ from jsc.attacks import target as shared
 from jsc.attacks.target import Attack, Goal, ModelTarget, Points, Slope, Target, Walk
 from jsc.certificates import api as certificates
 from jsc.certificates.rounding import anchor
+from jsc.certificates.screening import first_tilt
 from jsc.encoder.problem import norm
 from jsc.inputs import ArrayLike
 from jsc.model import ABSTAIN, Model, ScoreFunction, top_class
 
 # A rival that has had a run waits until no other looks within this factor of its distance.
 _REVISIT = 1.05
+# Rivals whose certified radius is within this factor of the least are ranked by it exactly.
+_WINDOW = 1.4
 
 
 def minimal_attack(
@@ -55,11 +58,11 @@ def _attack(
     if isinstance(target, ModelTarget):
         engine, classifier, _ = target.setup
         b = engine.problem.correlate(x)
+        at = anchor(classifier, x, memory)
         bounds = certificates.bound_rivals(
-            shared.SOLVER, certificates.EFFORT, target.setup, anchor(classifier, x, memory)
+            shared.SOLVER, certificates.EFFORT, target.setup, at, _WINDOW**2
         )
         floor = jnp.sqrt(2 * bounds.energy)
-        tilts = jnp.where(bounds.tilt > 0, bounds.tilt, bounds.trial)
         order = jnp.where(floor.min(-1, keepdims=True) > 0, floor, scores.max(-1)[:, None] - scores)
         revisit = _REVISIT
     else:
@@ -74,7 +77,9 @@ def _attack(
         size = jnp.where(norm(x) > 0, norm(x), 1)
         v = shared.rescaled(shared.noise(keys, i, x), size * 1e-3)
         if isinstance(target, ModelTarget):
-            tilt = tilts[every, rival][:, None] * classifier.against(label, rival)[0]
+            known, (g, _) = rows.take(bounds, (every, rival)), classifier.against(label, rival)
+            guess = first_tilt(engine, at.z, at.c, g, at.margin[every, rival])
+            tilt = jnp.where(known.settled & (known.tilt > 0), known.tilt, guess)[:, None] * g
             spread = shared.noise(keys, restarts + i, tilt)
             tilt *= jnp.exp(again * (0.3 + 0.4 * spread[:, :1] + 0.3 * spread[:, ::-1]))
             move = target.tilted_move(b, memory, tilt)

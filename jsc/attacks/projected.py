@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jsc import inputs, rows
 from jsc.attacks import target as shared
 from jsc.attacks.target import Attack, Goal, Labels, ModelTarget, Points, Slope, Target, Walk
-from jsc.certificates.dual import first_tilt
+from jsc.certificates.screening import first_tilt
 from jsc.encoder.problem import norm
 from jsc.inputs import ArrayLike
 from jsc.model import ABSTAIN, Model, ScoreFunction, top_class

@@ -107,10 +107,12 @@ def set_up(solver: Solver, classifier: Classifier) -> Setup:
     return Setup(engine, dataclasses.replace(classifier, problem=engine.problem), gram_error)
 
 
-def bound_rivals(solver: Solver, effort: int, setup: Setup, at: rounding.Anchor) -> dual.Rivals:
+def bound_rivals(
+    solver: Solver, effort: int, setup: Setup, at: rounding.Anchor, window: float = 1
+) -> dual.Rivals:
     """`dual.search`, with the steps of each solve capped by ``effort``."""
     steps = min(solver.max_steps, _STEPS_PER_EFFORT * effort)
-    return dual.search(dataclasses.replace(solver, max_steps=steps), effort, *setup, at)
+    return dual.search(dataclasses.replace(solver, max_steps=steps), effort, *setup, at, window)
 
 
 def search_rows(classifier: Classifier) -> int:

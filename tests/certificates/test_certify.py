@@ -163,3 +163,21 @@ def test_certified_accuracy_counts_correct_labels_strictly_above_each_radius():
     assert accuracy.tolist() == [0.5, 0.25, 0]
     with pytest.raises(ValueError, match="one label per signal"):
         jsc.certified_accuracy(cert, [0], 0.1)
+
+
+@pytest.mark.parametrize("coherent", [False, True])
+def test_many_classes_give_the_least_radius_of_their_pairs(coherent):
+    rng = np.random.default_rng(1)
+    model = random_model(rng, 24, 16, 40, 0.2)
+    model = model if coherent else model.replace(dictionary=MODEL.dictionary)
+    cert = jsc.certify(model, X)
+
+    def pairwise(x, label, rival):
+        pair = jax.numpy.stack([label, rival])
+        weights, bias = jax.device_put((model.weights, model.bias))
+        return jsc.certify(model.replace(weights=weights[:, pair], bias=bias[pair]), x).radius
+
+    rivals = (cert.label[:, None] + np.arange(1, 40)) % 40
+    radii = jax.vmap(jax.vmap(pairwise, (None, None, 0)))(X, cert.label, rivals)
+    np.testing.assert_allclose(cert.radius, radii.min(-1), rtol=5e-3, atol=5e-4)
+    assert (jsc.verify(model, X, cert) >= cert.radius).all()
