@@ -1,5 +1,7 @@
 """Data parallelism: give each device its own rows, and a loop that stops on its own."""
 
+import os
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +12,12 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 Tree = TypeVar("Tree")
+
+
+def cores_each() -> float:
+    """How many of this process's CPU cores there are for each of its devices."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return max((cores or 1) / jax.local_device_count(), 1)
 
 
 def _mesh(tree: PyTree) -> Any:

@@ -121,6 +121,28 @@ def until_done(
     return jax.tree.map(lambda a, b: a.at[index].set(b, unique_indices=True), state, rest)
 
 
+def update(
+    function: Callable[[State, Any, Bool[Array, " block"]], State],
+    chosen: Bool[Array, " n"],
+    state: State,
+    rows: PyTree,
+    block: int,
+) -> State:
+    """``function(state, rows, real)`` in the ``chosen`` rows, ``block`` of them at a time.
+
+    Rows that are not ``real`` only fill up the last block, and their results are dropped.
+    """
+    n, block = len(chosen), min(block, len(chosen))
+    (queue,) = jnp.nonzero(chosen, size=n + block, fill_value=n)
+
+    def run(i: Array, state: State) -> State:
+        index = lax.dynamic_slice_in_dim(queue, i * block, block)
+        new = function(*take((state, rows), jnp.minimum(index, n - 1)), index < n)
+        return jax.tree.map(lambda a, b: a.at[index].set(b, mode="drop"), state, new)
+
+    return lax.fori_loop(0, (chosen.sum() + block - 1) // block, run, state)
+
+
 def in_chunks(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:
     """``function(shared, rows)`` in equal chunks of at most ``chunk`` rows, compiled once."""
     n = count(rows)

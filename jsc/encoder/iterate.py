@@ -1,14 +1,17 @@
 """The loop and the stopping test that all solvers share."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jsc import rows
+from jsc.encoder import working_set
 from jsc.encoder.problem import Problem, norm
-from jsc.encoder.solvers import Batch, Engine, Iterate, Slope, Solver
+from jsc.encoder.solvers import Batch, Engine, Iterate, Solver
+from jsc.encoder.stepping import State, Task, exact, live, measure, step
 
 # Solvers update their correlations by recurrence. These are recomputed at least this often.
 _REFRESH_STEPS = 250
@@ -28,18 +31,6 @@ class Solution(NamedTuple):
     kkt_residual: Float[Array, "*batch"]
     steps: Int[Array, "*batch"]
     converged: Bool[Array, "*batch"]
-
-
-class _State(NamedTuple):
-    now: Iterate
-    slope: Slope
-    steps: Int[Array, " n"]
-
-
-class _Task(NamedTuple):
-    b: Batch
-    aim: Float[Array, " n"]
-    last_step: Int[Array, " n"]
 
 
 def build(solver: Solver, problem: Problem) -> Engine:
@@ -71,48 +62,41 @@ def solve(
     correlations, with room for their rounding.
     """
     problem, unit, _ = engine
+    narrows = solver.uses_working_sets and working_set.width(problem) > 0
 
-    def measure(now: Iterate, steps: Array) -> _State:
-        descent = problem.descent(now.z, now.c) * unit
-        return _State(now, Slope(descent, jnp.abs(descent).max(-1)), steps)
-
-    def exact(b: Batch, z: Batch, memory: Any, steps: Array) -> _State:
-        return measure(Iterate(z, b - problem.curvature(z), memory), steps)
-
-    def headroom(state: _State) -> Array:
+    def headroom(state: State) -> Array:
         return 0.95 * tol - jnp.finfo(b.dtype).eps * norm(state.now.z / unit)
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: State) -> Array:
         return (state.slope.violation > headroom(state)) & (state.steps < solver.max_steps)
 
-    def threshold(pair: tuple[_State, Array], task: _Task) -> tuple[_State, Array]:
+    def threshold(pair: tuple[State, Array], task: Task) -> tuple[State, Array]:
         """A unit step. A row goes on for as long as each one halves its violation."""
         ((z, c, _), slope, steps), going = pair
         give = 1 / (unit**-2 + problem.l2)
         z = rows.select(going, problem.shrink(z + give * c, give), z)
-        new = exact(task.b, z, (), steps + going)
+        new = exact(engine, task.b, z, (), steps + going)
         return new, going & live(new, task) & (new.slope.violation < slope.violation / 2)
 
-    def live(state: _State, task: _Task) -> Array:
-        return (state.slope.violation > task.aim) & (state.steps < task.last_step)
-
-    def step(state: _State, task: _Task) -> _State:
+    def is_wide(state: State, task: Task) -> Array:
+        """Whether a row needs another step on the whole dictionary."""
         going = live(state, task)
-        new = solver.step(engine, task.b, state.now, state.slope)
-        z, c = rows.select(going, (new.z, new.c), (state.now.z, state.now.c))
-        return measure(Iterate(z, c, new.memory), state.steps + going)
+        return going & ~working_set.suits(problem, state, task) if narrows else going
 
-    def advance(pair: tuple[_State, Array]) -> tuple[_State, Array]:
+    def advance(pair: tuple[State, Array]) -> tuple[State, Array]:
         # The mask is carried: two evaluations could round differently, and loop for ever.
         state, pending = pair
         budget = jnp.minimum(solver.max_steps - state.steps, _REFRESH_STEPS)
         # A negative aim, where rounding exceeds the tolerance, still uses up the steps.
-        task = _Task(b, 0.9 * headroom(state), state.steps + budget * pending)
-        now, _, steps = rows.until_done(step, live, state, task)
-        state = exact(b, now.z, now.memory, steps)
+        task = Task(b, 0.9 * headroom(state), state.steps + budget * pending)
+        state = rows.until_done(functools.partial(step, solver, engine), is_wide, state, task)
+        z, steps = state.now.z, state.steps
+        if narrows:
+            z, steps = working_set.descend(solver, engine, state, task)
+        state = exact(engine, b, z, state.now.memory, steps)
         return state, unfinished(state)
 
-    def finish(state: _State) -> _State:
+    def finish(state: State) -> State:
         z, c, _ = state.now
         state = state._replace(now=Iterate(z, c, solver.start(z, c)))
         state, _ = lax.while_loop(lambda pair: pair[1].any(), advance, (state, unfinished(state)))
@@ -126,9 +110,9 @@ def solve(
         # A start that is worse than no code at all is dropped.
         helps = (problem.lam * jnp.abs(z) - (b + c) / 2 * z).sum(-1) < 0
         z, c = rows.select(helps, (z, c), (0, b))
-    state = measure(Iterate(z, c, ()), jnp.zeros_like(tol, jnp.int32))
+    state = measure(engine, Iterate(z, c, ()), jnp.zeros_like(tol, jnp.int32))
     if (opens := solver.opens_by_thresholding(engine)) is not None:
-        task = _Task(b, 0.85 * tol, state.steps + solver.max_steps)
+        task = Task(b, 0.85 * tol, state.steps + solver.max_steps)
         pair = state, opens & live(state, task)
         state, _ = rows.until_done(threshold, lambda pair, _: pair[1], pair, task, levels=2)
     state = lax.cond(unfinished(state).any(), finish, lambda state: state, state)

@@ -66,7 +66,7 @@ class Problem:
     lam: Float[Array, "*p"]
     l2: Float[Array, ""]
     positive: bool = dataclasses.field(metadata={"static": True})
-    gram: Float[Array, "p p"] | None = None
+    gram: Float[Array, "p p"] | Float[Array, "n w w"] | None = None
 
     @property
     def atoms(self) -> int:
@@ -110,7 +110,12 @@ class Problem:
 
     def curvature(self, z: Codes) -> Codes:
         """``(DᵀD + l2·I)z``."""
-        product = self.correlate(self.synthesize(z)) if self.gram is None else matmul(z, self.gram)
+        if self.gram is None:
+            product = self.correlate(self.synthesize(z))
+        elif self.gram.ndim == 3:  # one matrix per row, from a working set
+            product = matmul(self.gram, z[:, :, None])[:, :, 0]
+        else:
+            product = matmul(z, self.gram)
         return product + self.l2 * z
 
     def magnitude(self, c: Codes) -> Codes:

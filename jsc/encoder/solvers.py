@@ -6,7 +6,7 @@ no solver, so a new solver is `setup`, `start` and `step`.
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +46,7 @@ class Solver(abc.ABC):
 
     max_steps: int = 50_000
     tol: float | None = None
+    uses_working_sets: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         inputs.check_count(self.max_steps, "max_steps", least=0)
@@ -138,8 +139,11 @@ class ActiveSetCG(Solver):
     linear system on the support. Their number therefore depends on the conditioning of the
     atoms in use, where FISTA's depends on that of the whole dictionary. An atom leaves when it
     reaches zero, and enters only when its violation is near the largest. Every step is an exact
-    line search, so the objective never rises. Takes ``max_steps`` and ``tol``.
+    line search, so the objective never rises. On a CPU, once a code is nearly known, the steps on
+    a large dictionary use only the atoms in or near its support. Takes ``max_steps`` and ``tol``.
     """
+
+    uses_working_sets: ClassVar[bool] = True
 
     def setup(self, problem: Problem, unit: Float[Array, " p"]) -> Float[Array, ""]:
         """The share of the largest violation that lets an atom enter.

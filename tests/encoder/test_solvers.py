@@ -118,7 +118,11 @@ def test_default_solver_converges_on_hard_dictionaries(make, base):
 def test_support_can_fill_the_dimension():
     z = jsc.encode(WIDE, X, 0.005)
     assert (z != 0).sum(1).min() >= 22
-    assert_allclose(z @ WIDE.T, scikit_learn(WIDE, X, 0.005) @ WIDE.T, atol=1e-4)
+    assert kkt_residual(WIDE, X, 0.005, z).max() <= 1e-5
+    # On so ill-conditioned a support, that residual does not pin the reconstruction to 1e-4.
+    with jax.enable_x64(True):
+        z = np.asarray(jsc.encode(WIDE.astype(np.float64), X, 0.005))
+    assert_allclose(z @ WIDE.T, scikit_learn(WIDE, X, 0.005) @ WIDE.T, atol=1e-6)
 
 
 @pytest.mark.parametrize("solver", [None, jsc.ISTA(), jsc.FISTA()])

@@ -1,0 +1,45 @@
+"""Dictionaries large enough that the default solver finishes on a few atoms per signal."""
+
+import jax
+import numpy as np
+import pytest
+
+import jsc
+from jsc import devices
+from jsc.encoder import working_set
+from tests.problems import kkt_residual, unit_columns, unit_rows
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on a CPU only")
+
+
+@pytest.fixture
+def blocks_solved(monkeypatch):
+    seen, choose = [], working_set.choose
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: seen.append(1))
+        return choose(*arguments)
+
+    monkeypatch.setattr(devices, "cores_each", lambda: 1)
+    monkeypatch.setattr(working_set, "choose", counted)
+    return seen
+
+
+# The products come from a Gram matrix that is stored, one that is made for them, and the atoms.
+@pytest.mark.parametrize(
+    ("d", "p", "n", "positive"), [(170, 320, 30, False), (64, 250, 450, True), (64, 300, 9, False)]
+)
+def test_codes_are_optimal_on_the_whole_dictionary(blocks_solved, d, p, n, positive):
+    rng = np.random.default_rng(p)
+    dictionary = unit_columns(rng, d, p) + rng.random(p, "f4") * unit_columns(rng, d, 1)
+    dictionary[:, 1], dictionary[:, 2] = dictionary[:, 0], 0
+    lam, l2 = rng.uniform(0.15, 0.25, p), 0.05 * positive
+    # The longest signals have more atoms than a working set holds.
+    x = unit_rows(rng, n, d) * np.geomspace(1, 10, n, dtype="f4")[:, None]
+    x[0], x[1] = np.nan, 0
+    found = jax.jit(lambda x: jsc.lasso(dictionary, x, lam, l2=l2, positive=positive))(x)
+    residual = kkt_residual(dictionary, x, lam, found.code, l2=l2, positive=positive)
+    longest_atom = np.linalg.norm(dictionary, axis=0).max()
+    assert (residual <= 1e-5 * longest_atom * np.linalg.norm(x, axis=1))[1:].all()
+    assert found.converged[1:].all() and not found.converged[0]
+    assert blocks_solved
