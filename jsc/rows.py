@@ -1,5 +1,6 @@
 """Run a computation whose rows are independent: in chunks, across devices and under ``vmap``."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -96,6 +97,39 @@ def map_rows(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) ->
         return result, jax.tree.map(lambda _: True, result)
 
     return call(*lax.stop_gradient((shared, rows)))
+
+
+def map_tangents(
+    function: Callable[[Any, Any, Any], Any],
+    shared: PyTree,
+    rows: PyTree,
+    tangents: PyTree,
+    chunk: int,
+) -> PyTree:
+    """``function(shared, rows, tangents)`` like `map_rows`, but open to differentiation.
+
+    A backward pass holds one chunk at a time.
+    """
+
+    def local(shared: PyTree, data: tuple[PyTree, PyTree]) -> PyTree:
+        n = count(data)
+        least = math.ceil(n / chunk)
+        chunks = min(range(least, 2 * least + 1), key=lambda k: n % k > 0)  # padding copies
+
+        def split(a: Array) -> Array:
+            padded = jnp.pad(a, [(0, -n % chunks)] + [(0, 0)] * (a.ndim - 1))
+            return padded.reshape(chunks, -1, *a.shape[1:])
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def run(part: tuple[Array, PyTree]) -> PyTree:
+            return function(shared, take(data[0], part[0]), part[1])
+
+        result = lax.map(run, jax.tree.map(split, (jnp.arange(n, dtype=jnp.uint32), data[1])))
+        return jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:n], result)
+
+    if count(rows) <= chunk:
+        return function(shared, rows, tangents)
+    return devices.spread(local, shared, (rows, tangents))
 
 
 def until_done(

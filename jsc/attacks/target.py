@@ -12,9 +12,9 @@ from jsc import inputs, rows
 from jsc.certificates import api as certificates
 from jsc.encoder import api as encoder
 from jsc.encoder import iterate
-from jsc.encoder.derivative import solve_on_support
 from jsc.encoder.problem import inner, norm
 from jsc.encoder.solvers import ActiveSetCG, Batch
+from jsc.encoder.support import System, solve_on_support, system_of
 from jsc.inputs import ArrayLike
 from jsc.model import ABSTAIN, Model, ScoreFunction, pose_model, top_class
 
@@ -44,6 +44,7 @@ class ModelTarget:
     """A `Model`. Its memory is the last code, from which the next solve starts."""
 
     setup: certificates.Setup
+    system: System
 
     def evaluate(self, x: Points, memory: Any = None) -> tuple[Array, Any]:
         """The scores, NaN where the solver fails, and the memory."""
@@ -53,11 +54,11 @@ class ModelTarget:
 
     def probe(self, x: Points, memory: Any, label: Labels, rival: Labels) -> tuple:
         """The scores, the gradient of ``label``'s margin over ``rival``, and the memory."""
-        problem, unit, _ = self.setup.engine
+        problem = self.system.problem
         scores, z = self.evaluate(x, memory)
         g, _ = self.setup.classifier.against(label, rival)
         support = jnp.abs(z) > 0
-        return scores, problem.synthesize(solve_on_support(problem, unit, support, g, 0.02)), z
+        return scores, problem.synthesize(solve_on_support(self.system, support, g, 0.02)), z
 
     def tilted_move(self, b: Batch, z: Batch, tilt: Batch) -> Points:
         """How the reconstruction moves when the Lasso is tilted by ``tiltᵀz``.
@@ -223,7 +224,8 @@ def _over_rows(
             lambda _, part: run(subject, part), (), jax.lax.stop_gradient(data), chunk
         )
     else:
-        target = ModelTarget(certificates.set_up(SOLVER, subject))
+        setup = certificates.set_up(SOLVER, subject)
+        target = ModelTarget(setup, system_of(setup.engine.problem))
         result = rows.map_rows(run, target, data, certificates.search_rows(subject))
     return rows.unflatten(jax.lax.stop_gradient(result), batch)
 

@@ -40,6 +40,10 @@ class WorkingSet(NamedTuple):
         """The entries of these atoms."""
         return jnp.take_along_axis(whole, self.atoms, -1, mode="promise_in_bounds")
 
+    def place(self, whole: Batch, part: Float[Array, "n w"]) -> Batch:
+        """``whole``, with the entries of these atoms replaced."""
+        return jnp.put_along_axis(whole, self.atoms, part, -1, inplace=False)
+
 
 def width(problem: Problem) -> int:
     """How many atoms a working set holds, or 0 where one would not pay.
@@ -54,6 +58,11 @@ def width(problem: Problem) -> int:
     # In nanoseconds on one core of an AMD EPYC: the product, and the passes over each vector.
     full, small = p * min(p, 2 * d) / 130 + 1.3 * p, size**2 / 29 + 1.3 * size
     return size if full / small >= 3 * devices.cores_each() ** 0.75 else 0
+
+
+def block_rows(problem: Problem) -> int:
+    """How many working sets to hold at once, so that their matrices stay in the cache."""
+    return min(2**21 // width(problem) ** 2, 200)
 
 
 def suits(problem: Problem, state: State, task: Task) -> Bool[Array, " n"]:
@@ -81,28 +90,33 @@ def descend(
             (Task(b, task.aim, task.last_step * real), chosen),
             levels=2,
         )
-        return jnp.put_along_axis(z, chosen.atoms, end.now.z, -1, inplace=False), end.steps
+        return chosen.place(z, end.now.z), end.steps
 
     (z, c, memory), _, steps = state
-    block = min(2**21 // width(engine.problem) ** 2, 200)  # the matrices stay in the cache
+    block = block_rows(engine.problem)
     return rows.update(in_block, stepping.live(state, task), (z, steps), (c, memory, task), block)
 
 
 def choose(engine: Engine, z: Batch, c: Batch) -> WorkingSet:
     """The atoms in use and those that want to enter, then those with the least slack."""
     problem, unit, _ = engine
-    size, (n, p) = width(problem), z.shape
+    size = width(problem)
     slack = jnp.where(z != 0, -jnp.inf, (problem.lam - problem.magnitude(c)) * unit)
 
-    # Bisection and a running count are several times faster than sorting.
+    # Bisection is several times faster than sorting.
     limit, reach = jnp.zeros_like(z[:, :1]), (problem.lam * unit).max()
     for halving in range(1, 6):
         wider = limit + reach / 2**halving
         limit = jnp.where((slack < wider).sum(-1, z.dtype, keepdims=True) <= size, wider, limit)
-    inside, every = slack < limit, jnp.arange(p, dtype=jnp.int32)
+    return gather(problem, unit, slack < limit)
+
+
+def gather(problem: Problem, unit: Float[Array, " p"], inside: Bool[Array, "n p"]) -> WorkingSet:
+    """The atoms that are ``inside``, and as many others as there is room for."""
+    n, every = len(inside), jnp.arange(problem.atoms, dtype=jnp.int32)
     so_far = jnp.cumsum(inside, -1, jnp.int32)
     place = jnp.where(inside, so_far - 1, so_far[:, -1:] + every - so_far)
-    atoms = jnp.zeros((n, size), jnp.uint32)  # unsigned, so that indexing need not wrap
+    atoms = jnp.zeros((n, width(problem)), jnp.uint32)  # unsigned, so that indexing need not wrap
     atoms = atoms.at[jnp.arange(n)[:, None], place].set(every.astype(jnp.uint32), mode="drop")
     lam = problem.lam[atoms] if problem.lam.ndim else None
     return WorkingSet(atoms, _grams(problem, atoms), lam, unit[atoms])

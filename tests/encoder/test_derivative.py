@@ -8,6 +8,8 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import jsc
+from jsc.encoder.derivative import differentiable_solve
+from jsc.encoder.problem import pose
 from tests.problems import central_difference, unit_columns, unit_rows
 
 RNG = np.random.default_rng(0)
@@ -135,3 +137,26 @@ def test_backward_pass_stores_no_iterates():
         return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(forward, D)))
 
     assert 0 < stored(10) == stored(10_000)
+
+
+def test_derivatives_over_many_chunks_are_those_of_one(monkeypatch):
+    rng = np.random.default_rng(3)
+    dictionary = np.linalg.qr(rng.normal(size=(8, 6)))[0] + 0.01 * rng.normal(size=(8, 6))
+    point = dictionary.astype("f4"), unit_rows(rng, 23, 8), np.float32(0.1)
+    point[1][4] = np.nan
+    direction = tuple(rng.normal(size=part.shape).astype("f4") for part in point)
+
+    def derivatives():
+        def loss(point):
+            solution = differentiable_solve(jsc.ActiveSetCG(), *pose(*point, 0, False), None)
+            return (jnp.where(solution.converged[:, None], solution.code, 0) ** 3).sum()
+
+        return ravel_pytree(jax.jit(lambda p: jax.jvp(jax.grad(loss), (p,), (direction,)))(point))[
+            0
+        ]
+
+    whole = derivatives()
+    monkeypatch.setattr("jsc.rows.chunk_rows", lambda width: 20)
+    monkeypatch.setattr("jsc.encoder.derivative._LEAST_CHUNK", 1)
+    assert np.isfinite(whole).all()
+    assert_allclose(derivatives(), whole, rtol=1e-3, atol=1e-3)

@@ -14,14 +14,14 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on 
 
 @pytest.fixture
 def blocks_solved(monkeypatch):
-    seen, choose = [], working_set.choose
+    seen, gather = [], working_set.gather
 
     def counted(*arguments):
         jax.debug.callback(lambda: seen.append(1))
-        return choose(*arguments)
+        return gather(*arguments)
 
     monkeypatch.setattr(devices, "cores_each", lambda: 1)
-    monkeypatch.setattr(working_set, "choose", counted)
+    monkeypatch.setattr(working_set, "gather", counted)
     return seen
 
 
@@ -34,12 +34,27 @@ def test_codes_are_optimal_on_the_whole_dictionary(blocks_solved, d, p, n, posit
     dictionary = unit_columns(rng, d, p) + rng.random(p, "f4") * unit_columns(rng, d, 1)
     dictionary[:, 1], dictionary[:, 2] = dictionary[:, 0], 0
     lam, l2 = rng.uniform(0.15, 0.25, p), 0.05 * positive
-    # The longest signals have more atoms than a working set holds.
-    x = unit_rows(rng, n, d) * np.geomspace(1, 10, n, dtype="f4")[:, None]
+    x = unit_rows(rng, n, d)
+    x[100:120] *= 10  # these use more atoms than a working set holds
     x[0], x[1] = np.nan, 0
     found = jax.jit(lambda x: jsc.lasso(dictionary, x, lam, l2=l2, positive=positive))(x)
     residual = kkt_residual(dictionary, x, lam, found.code, l2=l2, positive=positive)
     longest_atom = np.linalg.norm(dictionary, axis=0).max()
     assert (residual <= 1e-5 * longest_atom * np.linalg.norm(x, axis=1))[1:].all()
     assert found.converged[1:].all() and not found.converged[0]
+    assert blocks_solved
+
+
+def test_gradients_solve_the_system_on_the_support(blocks_solved):
+    rng = np.random.default_rng(0)
+    dictionary, x = unit_columns(rng, 64, 260), unit_rows(rng, 20, 64)
+    x[:3] *= 3
+    z, pull_back = jax.vjp(lambda x: jsc.encode(dictionary, x, 0.17), x)
+    assert (z[:3] != 0).sum(1).min() > 32 > (z[3:] != 0).sum(1).max()
+    blocks_solved.clear()
+    cotangent = rng.normal(size=z.shape).astype("f4")
+    (found,) = pull_back(cotangent)
+    for row, code, right in zip(found, np.asarray(z), cotangent, strict=True):
+        expected = np.linalg.pinv(dictionary[:, code != 0].astype(float)).T @ right[code != 0]
+        np.testing.assert_allclose(row, expected, atol=2e-4 * np.abs(expected).max())
     assert blocks_solved
