@@ -53,22 +53,21 @@ def attack(workloads: Workloads) -> Iterator[Row]:
     x, y = jnp.asarray(workloads.mnist.x_test[:n]), jnp.asarray(workloads.mnist.y_test[:n])
     pgd = functools.partial(jsc.pgd, model, x, y, _RADIUS, key=workloads.key)
     calls = {
-        "jsc, 4 steps": lambda: pgd(steps=4, restarts=1).x,
-        "jsc, 25 steps": lambda: pgd(steps=_STEPS, restarts=1).x,
         "jsc, defaults": lambda: pgd().x,
+        "jsc, one run of 25 steps": lambda: pgd(steps=_STEPS, restarts=1).x,
     }
     if peers.installed("foolbox"):
         calls["Foolbox"] = _foolbox(model, x, y)
     for call in calls.values():
         call()
-    results = race(*calls.values())
+    results = race(*calls.values(), budget=2)
     for name, (seconds, found) in zip(calls, results, strict=True):
         inside = np.linalg.norm(found - x, axis=1) <= _RADIUS * (1 + 1e-5)
         yield {
             "attack": name,
             "signals": len(x),
             "time (s)": seconds,
-            "jsc's speed-up": seconds / results[0][0],
+            "over jsc's defaults": seconds / results[0][0],
             "success rate": float(np.mean(inside & (jsc.predict(model, found) != y))),
         }
     if "Foolbox" not in calls:

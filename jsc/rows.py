@@ -58,6 +58,11 @@ def chunk_rows(width: int) -> int:
     return max(2**25 // width, 1)
 
 
+def few_rows() -> int:
+    """The fewest rows worth working on together, for `update` where most rows are done."""
+    return chunk_rows(2**13)
+
+
 def blocks(rows: PyTree) -> list[slice]:
     """Even slices of a data set, each small enough to copy to a device whole."""
     n = count(rows)

@@ -20,12 +20,14 @@ def main(address=None, process=None):
         jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
     rng, key = np.random.default_rng(0), jax.random.key(0)
     model, x, y = random_model(rng, 12, 16, 3, 0.1), unit_rows(rng, 32, 12), np.arange(32) % 3
-    atoms = jax.numpy.asarray(model.dictionary)
+    atoms = model.dictionary
     rows.chunk_rows, derivative._LEAST_CHUNK = lambda width: 24, 3  # several chunks on each device
     settings = {"atoms": 6, "lam": 0.1, "key": key, "epochs": 2, "batch_size": 16}
     runs = {
         "encode": lambda x: jsc.encode(model.dictionary, x, model.lam),
-        "gradient": lambda x: jax.grad(lambda d: (jsc.encode(d, x, 0.1) ** 2).sum())(atoms),
+        "gradient": jax.jit(
+            lambda x: jax.grad(lambda d: (jsc.encode(d, x, 0.1) ** 2).sum())(atoms)
+        ),
         "certify": lambda x: jsc.certify(model, x).radius,
         "pgd": lambda x: jsc.pgd(model, x, jsc.predict(model, x), 0.05, key=key).success,
         "fit": lambda x: jsc.fit(x, y, radius=0.1, optimizer=SGD, **settings).dictionary,

@@ -46,7 +46,7 @@ def minimal_attack(
     inputs.check_count(steps, "steps")
     inputs.check_count(restarts, "restarts")
     subject, x, _ = shared.pose_target(model, x)
-    return shared.launch(_attack, (steps, restarts), subject, x, key)
+    return shared.launch(_attack, (steps, restarts), certificates.search_rows, subject, x, key)
 
 
 def _attack(
@@ -106,7 +106,7 @@ def _attack(
     return lax.fori_loop(0, 3, retry, failed), label != ABSTAIN
 
 
-def _slide(v: Points, slope: Slope, goal: Goal, progress: Array) -> Points:
+def _slide(v: Points, slope: Slope, goal: Goal, progress: Array) -> tuple[Points, bool]:
     """Step just past the linearised boundary, and shed some of ``v`` that runs along it.
 
     Where the margin is flat, move along the ray instead: inwards if the label has changed.
@@ -118,4 +118,4 @@ def _slide(v: Points, slope: Slope, goal: Goal, progress: Array) -> Points:
     moved = v - shed - across[:, None] * slope.uphill
     outwards = jnp.where(size < 0.1 * norm(goal.x) * late**8, 4, 1 + 0.6 * late**2)
     ray = jnp.where(slope.changed, 1 - 0.3 * late**2, outwards)
-    return rows.select(slope.flat, ray[:, None] * v, moved)
+    return rows.select(slope.flat, ray[:, None] * v, moved), False

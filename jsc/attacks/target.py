@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jsc import inputs, rows
@@ -16,7 +17,7 @@ from jsc.encoder.problem import inner, norm
 from jsc.encoder.solvers import ActiveSetCG, Batch
 from jsc.encoder.support import System, solve_on_support, system_of
 from jsc.inputs import ArrayLike
-from jsc.model import ABSTAIN, Model, ScoreFunction, pose_model, top_class
+from jsc.model import ABSTAIN, Classifier, Model, ScoreFunction, pose_model, top_class
 
 Points = Float[Array, "n d"]
 Labels = Int[Array, " n"]
@@ -128,18 +129,20 @@ def walk(
     target: Target,
     goal: Goal,
     start: Walk,
-    move: Callable[[Points, Slope, Goal, Array], Points],
+    move: Callable[[Points, Slope, Goal, Array], tuple[Points, Array | bool]],
     steps: int,
     first_will_do: bool,
 ) -> Walk:
-    """Follow ``move(v, slope, goal, progress)`` and keep the best point seen."""
+    """Follow ``move(v, slope, goal, progress)`` and keep the best point seen.
 
-    def live(state: Walk, goal: Goal) -> Array:
+    ``move`` returns the next perturbation, and which rows have stalled.
+    """
+
+    def live(state: Walk) -> Array:
         enough = jnp.isfinite(state.best_norm) if first_will_do else state.best_norm == 0
         return (state.steps < steps) & (goal.label != ABSTAIN) & ~enough
 
-    def step(state: Walk, goal: Goal) -> Walk:
-        going = live(state, goal)
+    def step(state: Walk, goal: Goal, going: Array) -> Walk:
         scores, gradient, memory = target.probe(goal.x + state.v, state.memory, *goal[1:3])
         steepness, size = norm(gradient), norm(state.v)
         flat = ~((steepness > 0) & jnp.isfinite(steepness))
@@ -152,10 +155,17 @@ def walk(
             flat, (0, 0), (gradient / steepness[:, None], (own - other) / steepness)
         )
         progress = state.steps.astype(size.dtype) / steps
-        v = move(state.v, Slope(uphill, distance, flat, changed), goal, progress)
-        return Walk(rows.select(going, v, state.v), memory, best, best_norm, state.steps + going)
+        v, stalled = move(state.v, Slope(uphill, distance, flat, changed), goal, progress)
+        return Walk(v, memory, best, best_norm, jnp.where(stalled, steps, state.steps + going))
 
-    return rows.until_done(step, live, start, goal, levels=1 + first_will_do)
+    def sweep(state: Walk) -> Walk:
+        if first_will_do:
+            # On a model, nearly all rows are done in a step or two.
+            block = rows.few_rows() * (1 if isinstance(target, ModelTarget) else 2)
+            return rows.update(step, live(state), state, goal, block)
+        return step(state, goal, live(state))
+
+    return lax.while_loop(lambda state: live(state).any(), sweep, start)
 
 
 def confirm(target: Target, x: Points, label: Labels, v: Points, found: Array) -> Attack:
@@ -196,19 +206,32 @@ def pose_target(model: Model | ScoreFunction, x: ArrayLike) -> tuple[Any, Array,
 
 
 def launch(
-    attack: Callable, settings: tuple, subject: Any, x: Array, key: PRNGKeyArray, *more: Any
+    attack: Callable,
+    settings: tuple,
+    chunk_for: Callable[[Classifier], int],
+    subject: Any,
+    x: Array,
+    key: PRNGKeyArray,
+    *more: Any,
 ) -> Attack:
     """Run ``attack(*settings, target, x, keys, *more)`` on rows, and raise for invalid input."""
     if isinstance(subject, FunctionTarget):
+        fixed = attack, settings, rows.chunk_rows(x.shape[-1]), subject
         # Compiled afresh, because the function may close over values that have changed.
-        return jax.jit(lambda *data: _over_rows(attack, settings, subject, *data))(x, key, more)[0]
-    result, fine = _over_rows_of_model(attack, settings, subject, x, key, more)
+        return jax.jit(lambda *data: _over_rows(*fixed, *data))(x, key, more)[0]
+    result, fine = _over_rows_of_model(attack, settings, chunk_for(subject), subject, x, key, more)
     encoder.explain_failure(result, fine, subject, x, must_converge=True)
     return result
 
 
 def _over_rows(
-    attack: Callable, settings: tuple, subject: Any, x: Array, key: PRNGKeyArray, more: tuple
+    attack: Callable,
+    settings: tuple,
+    chunk: int,
+    subject: Any,
+    x: Array,
+    key: PRNGKeyArray,
+    more: tuple,
 ) -> tuple[Attack, Bool[Array, "*batch"]]:
     batch = x.shape[:-1]
     x, more = jax.tree.map(lambda a: rows.flatten(a, batch), (x, more))
@@ -219,15 +242,14 @@ def _over_rows(
         return attack(*settings, target, data[0], keys, *data[2:])
 
     if isinstance(subject, FunctionTarget):
-        chunk = rows.chunk_rows(x.shape[-1])
         result = rows.in_chunks(
             lambda _, part: run(subject, part), (), jax.lax.stop_gradient(data), chunk
         )
     else:
         setup = certificates.set_up(SOLVER, subject)
         target = ModelTarget(setup, system_of(setup.engine.problem))
-        result = rows.map_rows(run, target, data, certificates.search_rows(subject))
+        result = rows.map_rows(run, target, data, chunk)
     return rows.unflatten(jax.lax.stop_gradient(result), batch)
 
 
-_over_rows_of_model = jax.jit(_over_rows, static_argnums=(0, 1))
+_over_rows_of_model = jax.jit(_over_rows, static_argnums=(0, 1, 2))

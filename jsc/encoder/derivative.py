@@ -71,11 +71,13 @@ def _code_change(shared: tuple, chunk: tuple, dx: Float[Array, "n d"] | None) ->
     (problem, motion, system), (x, z, converged) = shared, chunk
     z = jnp.where(converged[:, None], z, 0)
     support = z != 0
-    leaves, structure = jax.tree.flatten((problem, x))
-    moving = {i: t for i, t in enumerate(structure.flatten_up_to((motion, dx))) if t is not None}
+    point = vars(problem) | {"x": x}
+    tangents = vars(motion) | {"x": dx, "positive": None}
+    moving = {name: tangent for name, tangent in tangents.items() if tangent is not None}
 
-    def stationarity(moved: dict[int, Array]) -> Batch:
-        problem, x = structure.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+    def stationarity(moved: dict[str, Array]) -> Batch:
+        parts = point | moved
+        x, problem = parts.pop("x"), Problem(**parts)
         x = jnp.where(converged[:, None], x, 0)
         if problem.gram is None:
             c = problem.correlate(x - problem.synthesize(z)) - problem.l2 * z
@@ -93,7 +95,7 @@ def _code_change(shared: tuple, chunk: tuple, dx: Float[Array, "n d"] | None) ->
 
     return lax.custom_linear_solve(
         lambda v: jnp.where(support, system.problem.curvature(jnp.where(support, v, 0)), 0),
-        jax.jvp(stationarity, ({i: leaves[i] for i in moving},), (moving,))[1],
+        jax.jvp(stationarity, ({name: point[name] for name in moving},), (moving,))[1],
         invert,
         symmetric=True,
     )

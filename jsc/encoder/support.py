@@ -61,7 +61,8 @@ def solve_on_support(
         return rows.select(done, guess, _conjugate_residuals(problem, None, weight, right, tol))
 
     size = inner(right * unit, right * unit)
-    start = nearly_diagonal * right * unit**2, size, nearly_diagonal & (size > 0), size == 0
+    guess = nearly_diagonal * right * unit**2
+    start: tuple[Array, ...] = guess, size, nearly_diagonal & (size > 0), size == 0
     guess, _, _, done = rows.until_done(relax, lambda s, _: s[2], start, (right, support), 2)
     if width := working_set.width(problem):
         fits = ~done & (support.sum(-1, right.dtype) <= width)

@@ -120,3 +120,16 @@ def test_invalid_rows_raise_or_fail():
     for name, arguments in {"radius": (y, -1.0), "labels": (y + 4, 0.1)}.items():
         with pytest.raises(ValueError, match=name):
             jsc.pgd(MODEL, X, *arguments, key=KEY)
+
+
+def test_pgd_is_not_stopped_by_saturated_scores():
+    weights = np.random.default_rng(2).normal(size=(X.shape[1], 2)).astype("f4")
+    normal = weights[:, 0] - weights[:, 1]
+    distance = np.abs(X @ normal) / np.linalg.norm(normal)
+
+    def saturated(x):
+        score = jax.numpy.arctan(1e3 * (x * normal).sum(-1))
+        return jax.numpy.stack([score, -score], -1)
+
+    y = saturated(X).argmax(-1)
+    assert jsc.pgd(saturated, X, y, 1.02 * distance, key=KEY, restarts=1).success[2:].all()
