@@ -174,11 +174,12 @@ class _Recipe:
         default = optax.multi_transform(adams, {name: name for name in rates})
         return optax.chain(self.optimizer or default, update.unit_atoms())
 
-    def loss(self, model: Model, x: Array, y: Any) -> Float[Array, ""]:
+    def loss(self, model: Model, x: Array, y: Any) -> Any:
         """The objective, with ``y`` as labels or as labels and radii."""
+        options = {"solver": _SOLVER, **dict(self.options)}
         if self.certified:
-            return losses.certified_loss(model, x, *y, solver=_SOLVER, **dict(self.options))
-        return losses.loss(model, x, y, solver=_SOLVER, **dict(self.options))
+            return losses.certified_loss(model, x, *y, return_kept=True, **options)
+        return losses.loss(model, x, y, **options)
 
     def __call__(self, carry: _Carry, batch: tuple[Array, Any]) -> _Carry:
         """One step on a batch in the user's units."""

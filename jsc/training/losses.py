@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +67,8 @@ def certified_loss(
     patience: float = 3.0,
     clean: float = 0.0,
     solver: Solver | None = None,
-) -> Float[Array, ""]:
+    return_kept: bool = False,
+) -> Any:
     """A loss on the least margin within ``radius`` of each signal, by the dual certificate.
 
     With ``t = radius``, the margin against a rival is at least
@@ -87,6 +89,7 @@ def certified_loss(
         clean: The weight of the ordinary cross-entropy, which keeps hopeless samples correct.
             It holds the codes fixed, so it trains the weights and bias alone. `fit` uses 0.1.
         solver: The Lasso solver.
+        return_kept: Return a pair: the loss, and which rows it kept. That saves `step` a solve.
     """
     classifier, x, y = pose_labelled(model, x, y)
     inputs.check_count(rivals, "rivals")
@@ -99,7 +102,8 @@ def certified_loss(
     encoder.explain_failure(margins, fine, classifier, x, must_converge=False)
     entropy = jax.nn.softplus(jax.nn.logsumexp(-temperature * margins, -1))
     plain = optax.softmax_cross_entropy_with_integer_labels(temperature * scores, y)
-    return _mean(patience * jnp.log1p(entropy / patience) + clean * plain, fine)
+    value = _mean(patience * jnp.log1p(entropy / patience) + clean * plain, fine)
+    return (value, fine.reshape(batch)) if return_kept else value
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jsc.encoder import api as encoder
 from jsc.encoder.solvers import Solver
@@ -15,7 +15,7 @@ from jsc.inputs import ArrayLike
 from jsc.model import Model, pose_model
 from jsc.training import losses
 
-Loss = Callable[[Model, Any, Any], Float[Array, ""]]
+Loss = Callable[[Model, Any, Any], Float[Array, ""] | tuple[Float[Array, ""], Bool[Array, " n"]]]
 
 
 class State(NamedTuple):
@@ -72,23 +72,28 @@ def step(
         x: Signals, ``(n, d)``.
         y: What ``loss`` takes as its third argument: labels, or any pytree.
         optimizer: The one given to `init`. Chain it with `unit_atoms`.
-        loss: A scalar function of ``(model, x, y)``.
-        solver: The solver that decides which rows count as failed. If it is the one that
-            ``loss`` uses, the compiler shares their work.
+        loss: A function of ``(model, x, y)`` that returns a scalar, or a scalar and a mask of the
+            rows it kept.
+        solver: The solver that decides which rows count as failed, where ``loss`` gives no mask.
+            If it is the one that `loss` uses, the compiler shares their work.
     """
     model = state.model
-    value, gradient = jax.value_and_grad(lambda params: loss(model.replace(**params), x, y))(
-        model.params
-    )
+
+    def objective(params: dict[str, Array]) -> tuple[Array, Array | None]:
+        result = loss(model.replace(**params), x, y)
+        return result if isinstance(result, tuple) else (result, None)
+
+    (value, kept), gradient = jax.value_and_grad(objective, has_aux=True)(model.params)
     updates, optimizer_state = optimizer.update(gradient, state.optimizer_state, model.params)
-    classifier, x = pose_model(model, x)
-    converged = encoder.solutions(encoder.choose(solver), classifier.problem, x).converged
+    if kept is None:
+        classifier, x = pose_model(model, x)
+        kept = encoder.solutions(encoder.choose(solver), classifier.problem, x).converged
     return State(
         model.replace(**optax.apply_updates(model.params, updates)),
         optimizer_state,
         state.steps + 1,
         value.astype(state.loss.dtype),
-        state.failed + (~converged).sum(dtype=jnp.int32),
+        state.failed + (~kept).sum(dtype=jnp.int32),
     )
 
 

@@ -65,3 +65,12 @@ def test_step_descends_changes_only_params_and_counts_failed_rows(loss):
     assert state.loss < first.loss and (state.steps, state.failed) == (10, 20)
     assert (state.model.lam, state.model.l2) == (np.float32(0.2), np.float32(0.01))
     np.testing.assert_allclose(np.linalg.norm(state.model.dictionary, axis=0), 1, atol=1e-6)
+
+
+def test_step_counts_the_rows_that_a_loss_says_it_left_out():
+    def loss(model, x, y):
+        radius = jax.numpy.where(np.arange(37) < 3, np.nan, 0.1) + 0 * x[:, 0]
+        return training.certified_loss(model, x, y, radius, return_kept=True)
+
+    state = training.step(training.init(MODEL, OPTIMIZER), X, Y, OPTIMIZER, loss)
+    assert state.failed == 3 and np.isfinite(state.loss)
