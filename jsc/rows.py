@@ -167,11 +167,12 @@ def update(
     rows: PyTree,
     block: int,
 ) -> State:
-    """``function(state, rows, real)`` in the ``chosen`` rows, ``block`` of them at a time.
+    """``function(state, rows, real)`` in the ``chosen`` rows, at most ``block`` at a time.
 
     Rows that are not ``real`` only fill up the last block, and their results are dropped.
     """
-    n, block = len(chosen), min(block, len(chosen))
+    n = len(chosen)
+    block = math.ceil(n / math.ceil(n / block))
     (queue,) = jnp.nonzero(chosen, size=n + block, fill_value=n)
 
     def run(i: Array, state: State) -> State:

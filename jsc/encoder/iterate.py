@@ -47,22 +47,29 @@ def solve_signals(
     size = norm(x)
     valid = jnp.isfinite(size) & jnp.isfinite(engine.unit).all()
     tol = jnp.where(valid, solver.tolerance(x.dtype) * size, jnp.nan)
-    found = solve(solver, engine, engine.problem.correlate(x), tol, init)
+    tight = solver.tolerance(x.dtype) <= 1e-4
+    found = solve(solver, engine, engine.problem.correlate(x), tol, init, tight)
     code, residual = rows.select(valid, found[:2], (jnp.nan, jnp.nan))
     return found._replace(code=code, kkt_residual=residual)
 
 
 def solve(
-    solver: Solver, engine: Engine, b: Batch, tol: Float[Array, " n"], init: Batch | None = None
+    solver: Solver,
+    engine: Engine,
+    b: Batch,
+    tol: Float[Array, " n"],
+    init: Batch | None = None,
+    tight: bool = False,
 ) -> Solution:
     """Minimise ``½zᵀGz − bᵀz`` plus the penalty, for each row of ``b``.
 
     ``b`` is ``Dᵀx`` less any tilt. ``tol`` is absolute: a row where it is infinite takes no
     step, and nor does one where it is NaN. Convergence is judged on freshly computed
-    correlations, with room for their rounding.
+    correlations, with room for their rounding. Only ``tight`` solves take enough steps to repay
+    a working set.
     """
     problem, unit, _ = engine
-    narrows = solver.uses_working_sets and working_set.width(problem) > 0
+    narrows = tight and solver.uses_working_sets and working_set.width(problem) > 0
 
     def headroom(state: State) -> Array:
         return 0.95 * tol - jnp.finfo(b.dtype).eps * norm(state.now.z / unit)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt
 
 from jsc import devices, rows
 from jsc.encoder import stepping
@@ -19,13 +20,13 @@ from jsc.encoder.solvers import Batch, Engine, Iterate, Solver
 from jsc.encoder.stepping import State, Task
 
 # A row within this factor of its aim has too few steps left to repay the gathering.
-_WORTHWHILE = 30
+_WORTHWHILE = 3
 
 
 class WorkingSet(NamedTuple):
     """Per signal, some atoms and their share of the problem."""
 
-    atoms: Int[Array, "n w"]
+    atoms: UInt[Array, "n w"]
     gram: Float[Array, "n w w"]
     lam: Float[Array, "n w"] | None  # None where one weight serves all atoms
     unit: Float[Array, "n w"]
@@ -113,16 +114,30 @@ def choose(engine: Engine, z: Batch, c: Batch) -> WorkingSet:
 
 def gather(problem: Problem, unit: Float[Array, " p"], inside: Bool[Array, "n p"]) -> WorkingSet:
     """The atoms that are ``inside``, and as many others as there is room for."""
-    n, every = len(inside), jnp.arange(problem.atoms, dtype=jnp.int32)
-    so_far = jnp.cumsum(inside, -1, jnp.int32)
-    place = jnp.where(inside, so_far - 1, so_far[:, -1:] + every - so_far)
-    atoms = jnp.zeros((n, width(problem)), jnp.uint32)  # unsigned, so that indexing need not wrap
-    atoms = atoms.at[jnp.arange(n)[:, None], place].set(every.astype(jnp.uint32), mode="drop")
+    atoms = _first_indices(inside, width(problem))
     lam = problem.lam[atoms] if problem.lam.ndim else None
     return WorkingSet(atoms, _grams(problem, atoms), lam, unit[atoms])
 
 
-def _grams(problem: Problem, atoms: Int[Array, "n w"]) -> Float[Array, "n w w"]:
+def _first_indices(inside: Bool[Array, "n p"], size: int) -> UInt[Array, "n size"]:
+    """The start of a stable ``argsort(~inside)``, many times faster, by counting bits in words."""
+    bits = jnp.pad(inside, [(0, 0), (0, -inside.shape[1] % 32)]).reshape(len(inside), -1, 32)
+    words = (bits.astype(jnp.uint32) << jnp.arange(32, dtype=jnp.uint32)).sum(-1, jnp.uint32)
+    half, words = words.shape[1], jnp.concatenate([words, ~words], -1)
+    counts, rank = lax.population_count(words), jnp.arange(size, dtype=jnp.uint32)
+    ends = jnp.cumsum(counts, -1, jnp.uint32)
+    which = (ends[:, :, None] <= rank).sum(1, jnp.uint32)
+    word, before = (
+        jnp.take_along_axis(a, which, -1, mode="promise_in_bounds") for a in (words, ends - counts)
+    )
+    bit = jnp.zeros_like(word)
+    for stride in 16, 8, 4, 2, 1:
+        below = lax.population_count(word & ((1 << (bit + stride)) - 1))
+        bit = jnp.where(before + below <= rank, bit + stride, bit)
+    return which % half * 32 + bit
+
+
+def _grams(problem: Problem, atoms: UInt[Array, "n w"]) -> Float[Array, "n w w"]:
     """Look the products up in the Gram matrix, unless making that would cost more."""
     entries = problem.atoms**2
     if entries >= 2**31 or (problem.gram is None and entries > atoms.size * atoms.shape[1]):

@@ -58,3 +58,10 @@ def test_gradients_solve_the_system_on_the_support(blocks_solved):
         expected = np.linalg.pinv(dictionary[:, code != 0].astype(float)).T @ right[code != 0]
         np.testing.assert_allclose(row, expected, atol=2e-4 * np.abs(expected).max())
     assert blocks_solved
+
+
+@pytest.mark.parametrize("p", [64, 75])
+def test_atoms_are_listed_as_a_stable_sort_would(p):
+    inside = np.random.default_rng(p).random((40, p)) < np.linspace(0, 1, 40)[:, None]
+    found = jax.jit(working_set._first_indices, static_argnums=1)(inside, p)
+    np.testing.assert_array_equal(found, np.argsort(~inside, -1, kind="stable"))
