@@ -130,11 +130,14 @@ def _first_indices(inside: Bool[Array, "n p"], size: int) -> UInt[Array, "n size
     word, before = (
         jnp.take_along_axis(a, which, -1, mode="promise_in_bounds") for a in (words, ends - counts)
     )
-    bit = jnp.zeros_like(word)
-    for stride in 16, 8, 4, 2, 1:
-        below = lax.population_count(word & ((1 << (bit + stride)) - 1))
-        bit = jnp.where(before + below <= rank, bit + stride, bit)
-    return which % half * 32 + bit
+
+    def refine(i: Array, index: Array) -> Array:
+        further = index + (16 >> i).astype(jnp.uint32)
+        below = lax.population_count(word & ((1 << (further & 31)) - 1))
+        return jnp.where(before + below <= rank, further, index)
+
+    # Unrolled, XLA would repeat this search for every entry of the Gram matrices.
+    return lax.fori_loop(0, 5, refine, which % half * 32)
 
 
 def _grams(problem: Problem, atoms: UInt[Array, "n w"]) -> Float[Array, "n w w"]:
