@@ -153,9 +153,9 @@ class ActiveSetCG(Solver):
         """
         return jnp.minimum(0.7, 4 * problem.overlap() ** 2)
 
-    def opens_by_thresholding(self, engine: Engine) -> Array:
+    def opens_by_thresholding(self, engine: Engine) -> Array | None:
         """Yes, for nearly orthogonal atoms."""
-        return engine.setting < 4 * NEARLY_ORTHOGONAL**2
+        return None if engine.problem.gram is None else engine.setting < 4 * NEARLY_ORTHOGONAL**2
 
     def start(self, z: Batch, c: Batch) -> _Move:
         """No previous move."""
