@@ -26,6 +26,7 @@ SUITES = {
         encoding.vmap,
         encoding.scaling,
         encoding.first_call,
+        encoding.cores,
         training.train,
         training.dictionary,
         robustness.certify,

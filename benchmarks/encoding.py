@@ -115,6 +115,14 @@ def first_call(workloads: Workloads) -> Iterator[Row]:
         yield {"workload": name} | fresh.run(fresh.first_call, *problem)
 
 
+def cores(workloads: Workloads) -> Iterator[Row]:
+    """jsc.encode on one device, and sharded so that each CPU core keeps its own signals."""
+    for name, dictionary, x, lam in workloads:
+        ((seconds, _),) = race(compiled(jsc.encode, dictionary, x, lam), budget=1)
+        row = {"workload": name, "one device (signals/s)": len(x) / seconds}
+        yield row | fresh.run(fresh.per_core, peers.CORES, dictionary, x, lam)
+
+
 def _shortened(workload: Workload) -> Workload:
     """Fewer signals for large dictionaries, in suites that compare jsc with itself."""
     return workload.first(2**31 // workload.dictionary.size)

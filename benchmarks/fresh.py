@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jsc
 from benchmarks.measure import Row, compiled, race, timed
@@ -35,6 +36,17 @@ def first_call(dictionary: np.ndarray, x: np.ndarray, lam: float) -> Row:
         "compilation (s)": first - second,
         "peak MB": _peak_megabytes(),
     }
+
+
+def per_core(cores: int, dictionary: np.ndarray, x: np.ndarray, lam: float) -> Row:
+    """`jsc.encode` with the signals split over one CPU device per core."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", cores)
+    mesh = jax.make_mesh((cores,), ("rows",), (AxisType.Auto,))
+    atoms = jax.device_put(dictionary, NamedSharding(mesh, PartitionSpec()))
+    split = jax.device_put(x[: len(x) // cores * cores], NamedSharding(mesh, PartitionSpec("rows")))
+    timed(call := functools.partial(jsc.encode, atoms, split, lam))
+    return {"a CPU device per core (signals/s)": len(split) / race(call, budget=1)[0][0]}
 
 
 def certify(model: jsc.Model, x: np.ndarray) -> Row:
