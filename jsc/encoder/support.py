@@ -14,25 +14,25 @@ from jsc.encoder.solvers import Batch
 
 
 class System(NamedTuple):
-    """A prepared problem, the inverse norms of its atoms, and whether Jacobi steps suit it."""
+    """A prepared problem, the inverse norms of its atoms, and their overlap plus ``l2``."""
 
     problem: Problem
     unit: Float[Array, " p"]
-    nearly_diagonal: Bool[Array, ""]
+    coupling: Float[Array, ""]
 
 
 def system_of(problem: Problem) -> System:
     """Do the work that depends on the dictionary alone."""
     problem = problem.prepared()
-    nearly_diagonal = problem.overlap() + problem.l2 < NEARLY_ORTHOGONAL
-    return System(problem, problem.inverse_norms(), nearly_diagonal)
+    return System(problem, problem.inverse_norms(), problem.overlap() + problem.l2)
 
 
 def solve_on_support(
     system: System, support: Bool[Array, "n p"], right: Batch, tol: float | None = None
 ) -> Batch:
     """Apply the pseudo-inverse of each row's ``G_SS``, to a relative residual of about ``tol``."""
-    problem, unit, nearly_diagonal = system
+    problem, unit, coupling = system
+    nearly_diagonal = coupling < NEARLY_ORTHOGONAL
     tol = tol or (1e-12 if right.dtype == jnp.float64 else 1e-5)
     right = jnp.where(support, right, 0)
     # Cotangents can be small enough to underflow.
@@ -45,8 +45,9 @@ def solve_on_support(
         residual = jnp.where(support & going[:, None], (right - problem.curvature(guess)) * unit, 0)
         now = inner(residual, residual)
         halves = going & (now < before / 4)
-        # The step about to be taken will shrink the residual about as much as the last one did.
-        last = halves & (now * now <= before * tol**2)
+        # The step about to be taken will shrink the residual about as much as the last one did,
+        # unless what is left of it lies on the most coupled atoms.
+        last = halves & (now * jnp.maximum(now / before, coupling**2) <= tol**2)
         return guess + residual * (halves[:, None] * unit), now, halves & ~last, done | last
 
     def narrowly(_: Batch, data: tuple[Batch, Array], real: Array) -> Batch:

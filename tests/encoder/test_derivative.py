@@ -160,3 +160,10 @@ def test_derivatives_over_many_chunks_are_those_of_one(monkeypatch):
     monkeypatch.setattr("jsc.encoder.derivative._LEAST_CHUNK", 1)
     assert np.isfinite(whole).all()
     assert_allclose(derivatives(), whole, rtol=1e-3, atol=1e-3)
+
+
+def test_a_small_cotangent_on_coupled_atoms_is_solved_to_tolerance():
+    dictionary, cotangent = np.eye(3, dtype="f4"), np.array([1, 0.03, 0], "f4")
+    dictionary[1, 2] = 0.09
+    _, (_, found, _) = gradients(dictionary, np.ones(3, "f4"), 0.1, cotangent)
+    assert_allclose(found, np.linalg.inv(dictionary.astype(float)).T @ cotangent, atol=1e-5)
