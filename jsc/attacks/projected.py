@@ -83,18 +83,19 @@ def _attack(
     own, distances = jax.nn.one_hot(y, classes, dtype=bool), margins
     if isinstance(target, ModelTarget):
         problem = target.setup.engine.problem
-        c = problem.correlate(x) - problem.curvature(memory)
+        b = problem.correlate(x)
+        c = b - problem.curvature(memory)
         distances = margins / _steepness(target, c, y, radius)
     _, rivals = lax.top_k(jnp.where(own, -jnp.inf, -distances), min(restarts, classes - 1))
 
     def tilted_start(target: ModelTarget, i: Array, _: Points, data: tuple, real: Array) -> Points:
         engine, classifier, _ = target.setup
-        z, c, y, rival, margins, keys = data
+        z, b, c, y, rival, margins, keys = data
         g, _ = classifier.against(y, rival)
         tilt = first_tilt(engine, z, c, g, margins[jnp.arange(len(y)), rival])[:, None] * g
         if restarts >= classes:  # a rival's later runs start elsewhere
             tilt *= jnp.exp((i >= classes - 1) * 0.7 * shared.noise(keys, i, tilt))
-        return target.tilted_move(c + engine.problem.curvature(z), z, tilt)
+        return target.tilted_move(b, z, tilt)
 
     # A function may saturate, and then its slope says nothing about the distance left.
     descend = functools.partial(_descend, 2 if isinstance(target, ModelTarget) else 1e-3)
@@ -102,7 +103,7 @@ def _attack(
     def run(i: Array, found: tuple[Points, Array]) -> tuple[Points, Array]:
         rival = rivals[:, i % rivals.shape[1]]
         if isinstance(target, ModelTarget):
-            standing, data = valid & jnp.isinf(found[1]), (memory, c, y, rival, margins, keys)
+            standing, data = valid & jnp.isinf(found[1]), (memory, b, c, y, rival, margins, keys)
             begin = functools.partial(tilted_start, target, i)
             v = rows.update(begin, standing, found[0], data, 4 * rows.few_rows())
         else:

@@ -13,24 +13,17 @@ from jsc.encoder.solvers import Batch, Engine
 from jsc.model import Classifier
 
 
-def orthogonal_shift(engine: Engine, z: Batch, c: Batch, tilt: Batch) -> Batch:
-    """How tilting by ``tiltᵀz`` would move the code if the atoms were orthogonal."""
-    problem, unit, _ = engine
-    give = 1 / (unit**-2 + problem.l2)
-    return give * problem.shrink(z / give + c - tilt) - z
-
-
 def first_tilt(
     engine: Engine, z: Batch, c: Batch, g: Batch, margin: Float[Array, " n"]
 ) -> Float[Array, " n"]:
     """The ``t`` at which each margin would reach zero if the atoms were orthogonal."""
     problem, unit, _ = engine
-    give = 1 / (unit**-2 + problem.l2)
+    give = engine.give()
     point, margin = z / give + c, jnp.maximum(margin, 0)
 
     def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = jnp.sqrt(bracket[0]) * jnp.sqrt(bracket[1])
-        short = margin + inner(g, orthogonal_shift(engine, z, c, middle[:, None] * g)) > 0
+        short = margin + inner(g, engine.threshold(z, c - middle[:, None] * g) - z) > 0
         return jnp.where(short, middle, bracket[0]), jnp.where(short, bracket[1], middle)
 
     # The margin falls by at most `slope` per unit of t, and each atom rests for at most 2λ.
@@ -57,7 +50,7 @@ def screen(
     def against(rival: Array, t: Array, at: Anchor) -> tuple[Array, Batch]:
         rival = jnp.full_like(at.label, rival)
         g, _ = classifier.against(at.label, rival)
-        shift = orthogonal_shift(engine, at.z, at.c, t[:, None] * g)
+        shift = engine.threshold(at.z, at.c - t[:, None] * g) - at.z
         energy = proven_energy(classifier, gram_error, at, rival, shift, t)
         return energy, rows.select(energy > 0, shift, 0)
 

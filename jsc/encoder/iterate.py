@@ -80,8 +80,7 @@ def solve(
     def threshold(pair: tuple[State, Array], task: Task) -> tuple[State, Array]:
         """A unit step. A row goes on for as long as each one halves its violation."""
         ((z, c, _), slope, steps), going = pair
-        give = 1 / (unit**-2 + problem.l2)
-        z = rows.select(going, problem.shrink(z + give * c, give), z)
+        z = rows.select(going, engine.threshold(z, c), z)
         new = exact(engine, task.b, z, (), steps + going)
         return new, going & live(new, task) & (new.slope.violation < slope.violation / 2)
 

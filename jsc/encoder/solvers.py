@@ -82,6 +82,14 @@ class Engine(NamedTuple):
     unit: Float[Array, " p"]
     setting: Array
 
+    def give(self) -> Float[Array, " p"]:
+        """How far each atom's coefficient moves for a unit of correlation, on its own."""
+        return 1 / (self.unit**-2 + self.problem.l2)
+
+    def threshold(self, z: Batch, c: Batch) -> Batch:
+        """The solution if the atoms were orthogonal, from any code and its correlations."""
+        return self.problem.shrink(z + self.give() * c, self.give())
+
 
 @dataclasses.dataclass(frozen=True)
 class ISTA(Solver):
