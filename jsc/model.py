@@ -1,7 +1,6 @@
 """A linear classifier on sparse codes."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -127,14 +126,20 @@ def predict(model: Model, x: ArrayLike, *, solver: Solver | None = None) -> Int[
     return top_class(scores(model, x, solver=solver))
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def classifier_scores(
-    solver: Solver, classifier: Classifier, x: Signals, init: Codes | None = None
+    solver: Solver, classifier: Classifier, x: Signals
 ) -> tuple[Scores, Bool[Array, "*batch"]]:
     """`scores` with no checks, and which rows are not NaN."""
-    solution = encoder.solutions(solver, classifier.problem, x, init)
-    result = classifier.scores(jnp.where(solution.converged[..., None], solution.code, 0))
-    fine = solution.converged & jnp.isfinite(result).all(-1)
+    solution = encoder.solutions(solver, classifier.problem, x)
+    return _score_codes(classifier, solution.code, solution.converged)
+
+
+@jax.jit
+def _score_codes(
+    classifier: Classifier, z: Codes, converged: Bool[Array, "*batch"]
+) -> tuple[Scores, Bool[Array, "*batch"]]:
+    result = classifier.scores(jnp.where(converged[..., None], z, 0))
+    fine = converged & jnp.isfinite(result).all(-1)
     return jnp.where(fine[..., None], result, np.nan), fine
 
 

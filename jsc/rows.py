@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, Bool, PyTree, UInt
 
 from jsc import devices
 
@@ -37,7 +37,7 @@ def select(mask: Bool[Array, " n"], new: PyTree, old: PyTree) -> Any:
     return jax.tree.map(pick, new, old)
 
 
-def flatten(array: Array, batch: tuple[int, ...]) -> Array:
+def flatten(array: Any, batch: tuple[int, ...]) -> Any:
     """Merge the leading axes ``batch`` into one."""
     return array.reshape(math.prod(batch), *array.shape[len(batch) :])
 
@@ -71,16 +71,22 @@ def blocks(rows: PyTree) -> list[slice]:
     return [slice(start, start + size) for start in range(0, max(n, 1), size)]
 
 
-def map_rows(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:
+def map_rows(
+    function: RowFunction,
+    shared: PyTree,
+    rows: PyTree,
+    chunk: int,
+    prepare: Callable[[Any, int], Any] = lambda shared, n: shared,
+) -> PyTree:
     """``function(shared, rows)``, at most ``chunk`` rows at a time on each device.
 
     ``function`` must treat rows independently and close over no traced value. An axis that
     ``vmap`` adds to ``rows`` alone is folded into the batch, so it costs nothing. The result
-    carries no gradient.
+    carries no gradient. ``prepare(shared, n)`` runs first, once the number of rows is known.
     """
 
     def local(shared: PyTree, rows: PyTree) -> PyTree:
-        return in_chunks(function, shared, rows, chunk)
+        return in_chunks(function, prepare(shared, count(rows)), rows, chunk)
 
     @jax.custom_batching.custom_vmap
     def call(shared: PyTree, rows: PyTree) -> PyTree:
@@ -155,9 +161,25 @@ def until_done(
     state = lax.while_loop(lambda s: live(s, rows).sum() > few, lambda s: step(s, rows), state)
     if not few:
         return state
-    _, index = lax.top_k(live(state, rows).astype(jnp.float32), few)
+    _, index = _first(live(state, rows), few)
     rest = until_done(step, live, take(state, index), take(rows, index), levels - 1)
-    return jax.tree.map(lambda a, b: a.at[index].set(b, unique_indices=True), state, rest)
+    return _put(state, index, rest)
+
+
+def update_block(
+    function: Callable[[State, Any, Bool[Array, " block"]], State],
+    chosen: Bool[Array, " n"],
+    state: State,
+    rows: PyTree,
+    block: int,
+) -> State:
+    """``function(state, rows, real)`` in the first ``block`` of the ``chosen`` rows.
+
+    Rows that are not ``real`` only fill up the block, and their results are dropped.
+    """
+    real, index = _first(chosen, block)
+    new = function(*take((state, rows), index), real)
+    return _put(state, jnp.where(real, index, len(chosen)), new)
 
 
 def update(
@@ -167,20 +189,28 @@ def update(
     rows: PyTree,
     block: int,
 ) -> State:
-    """``function(state, rows, real)`` in the ``chosen`` rows, at most ``block`` at a time.
+    """`update_block` in all of the ``chosen`` rows."""
+    block = math.ceil(len(chosen) / math.ceil(len(chosen) / block))
 
-    Rows that are not ``real`` only fill up the last block, and their results are dropped.
-    """
-    n = len(chosen)
-    block = math.ceil(n / math.ceil(n / block))
-    (queue,) = jnp.nonzero(chosen, size=n + block, fill_value=n)
+    def once(pair: tuple[State, Array], rows: PyTree, real: Array) -> tuple[State, Array]:
+        return function(pair[0], rows, real), jnp.zeros_like(real)
 
-    def run(i: Array, state: State) -> State:
-        index = lax.dynamic_slice_in_dim(queue, i * block, block)
-        new = function(*take((state, rows), jnp.minimum(index, n - 1)), index < n)
-        return jax.tree.map(lambda a, b: a.at[index].set(b, mode="drop"), state, new)
+    return lax.while_loop(
+        lambda pair: pair[1].any(),
+        lambda pair: update_block(once, pair[1], pair, rows, block),
+        (state, chosen),
+    )[0]
 
-    return lax.fori_loop(0, (chosen.sum() + block - 1) // block, run, state)
+
+def _first(mask: Bool[Array, " n"], k: int) -> tuple[Bool[Array, " k"], UInt[Array, " k"]]:
+    """``k`` distinct rows, with those in ``mask`` first: whether each is, and its index."""
+    inside, index = lax.top_k(mask.astype(jnp.float32), k)
+    return inside > 0, index.astype(jnp.uint32)
+
+
+def _put(whole: State, index: UInt[Array, " k"], part: State) -> State:
+    """``whole``, with rows replaced. An index past the end is skipped."""
+    return jax.tree.map(lambda a, b: a.at[index].set(b, mode="drop"), whole, part)
 
 
 def in_chunks(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -> PyTree:

@@ -66,7 +66,7 @@ class ModelTarget:
 
         Unlike a gradient, this sees atoms that are not yet active.
         """
-        problem, unit, _ = self.setup.engine
+        problem, unit = self.system.problem, self.system.unit
         tol = 0.01 * jnp.abs(tilt * unit).max(-1)
         found = iterate.solve(_TILTED_SOLVER, self.setup.engine, b - tilt, tol, z)
         return problem.synthesize(found.code - z)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jsc import inputs, rows
+from jsc import inputs, rows, threads
 from jsc.certificates import dual, paper, rounding
 from jsc.certificates.witness import Witness, radius_of
 from jsc.encoder import api as encoder
@@ -76,7 +77,13 @@ def certify(
             f"certify bounds rounding for at most {rounding.MAX_TERMS} dimensions and atoms; "
             f"the dictionary has shape {classifier.problem.dictionary.shape}."
         )
-    result, fine = _certify(encoder.choose(solver), method, bool(witness), effort, classifier, x)
+    settings = _Settings(encoder.choose(solver), method, bool(witness), effort)
+    batch, chunk = x.shape[:-1], search_rows(classifier)
+    if (count := threads.count((classifier, x), math.prod(batch), chunk)) == 1:
+        result, fine = _certify(settings, classifier, x)
+    else:
+        shared = _share(settings, classifier)
+        result, fine = threads.map_rows(_certify_chunk, settings, shared, x, batch, chunk, count)
     encoder.explain_failure(result, fine, classifier, x, must_converge=False)
     if method == "paper" and not inputs.is_traced(result):
         _check_unit_atoms(classifier)
@@ -121,31 +128,44 @@ def search_rows(classifier: Classifier) -> int:
     return max(min(plain // 3, 16 * plain // classifier.classes), 1)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _certify(
-    solver: Solver, method: str, witness: bool, effort: int, classifier: Classifier, x: Signals
-) -> tuple[Any, Bool[Array, "*batch"]]:
-    def certify_chunk(shared: tuple[Setup, Any], x: Float[Array, "n d"]) -> Any:
-        setup, constants = shared
-        solution = iterate.solve_signals(solver, setup.engine, x)
-        at = rounding.anchor(setup.classifier, x, solution.code)
-        if method == "paper":
-            result: Any = paper.bound(setup.classifier, constants, at)
-        else:
-            found = bound_rivals(solver, effort, setup, at)
-            evidence = Witness(at.z, at.residual, found.shift, found.tilt) if witness else None
-            result = dual.Certificate(at.label, radius_of(found.energy.min(-1), at), evidence)
-        valid = jnp.isfinite(at.margin).all(-1)
-        radius = jnp.where(valid & setup.classifier.weights.any(), result.radius, 0)
-        # A positive radius proves the label even if the solver stopped early.
-        known = valid & (solution.converged | (radius > 0))
-        return result._replace(label=jnp.where(known, at.label, ABSTAIN), radius=radius)
+class _Settings(NamedTuple):
+    solver: Solver
+    method: str
+    witness: bool
+    effort: int
 
-    batch = x.shape[:-1]
-    shared = set_up(solver, classifier), paper.constants(classifier) if method == "paper" else None
-    result = rows.map_rows(certify_chunk, shared, rows.flatten(x, batch), search_rows(classifier))
-    result = rows.unflatten(result, batch)
-    return result, result.label != ABSTAIN
+
+@functools.partial(jax.jit, static_argnums=0)
+def _share(settings: _Settings, classifier: Classifier) -> tuple[Setup, Any]:
+    constants = paper.constants(classifier) if settings.method == "paper" else None
+    return set_up(settings.solver, classifier), constants
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _certify(settings: _Settings, classifier: Classifier, x: Signals) -> tuple[Any, Array]:
+    batch, chunk = x.shape[:-1], search_rows(classifier)
+    function, shared = functools.partial(_certify_chunk, settings), _share(settings, classifier)
+    return rows.unflatten(rows.map_rows(function, shared, rows.flatten(x, batch), chunk), batch)
+
+
+def _certify_chunk(
+    settings: _Settings, shared: tuple[Setup, Any], x: Float[Array, "n d"]
+) -> tuple[Any, Bool[Array, " n"]]:
+    """The certificates, and which rows have a label."""
+    (solver, method, witness, effort), (setup, constants) = settings, shared
+    solution = iterate.solve_signals(solver, setup.engine, x)
+    at = rounding.anchor(setup.classifier, x, solution.code)
+    if method == "paper":
+        result: Any = paper.bound(setup.classifier, constants, at)
+    else:
+        found = bound_rivals(solver, effort, setup, at)
+        evidence = Witness(at.z, at.residual, found.shift, found.tilt) if witness else None
+        result = dual.Certificate(at.label, radius_of(found.energy.min(-1), at), evidence)
+    valid = jnp.isfinite(at.margin).all(-1)
+    radius = jnp.where(valid & setup.classifier.weights.any(), result.radius, 0)
+    # A positive radius proves the label even if the solver stopped early.
+    label = jnp.where(valid & (solution.converged | (radius > 0)), at.label, ABSTAIN)
+    return result._replace(label=label, radius=radius), label != ABSTAIN
 
 
 def certified_accuracy(certificate: Any, y: ArrayLike, radii: ArrayLike) -> Float[Array, "*radii"]:

@@ -1,7 +1,5 @@
 """The encoder gap and the incoherence of a dictionary."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -29,17 +27,16 @@ def encoder_gap(
     itself. Arguments and failures are those of `encode`.
     """
     problem, x = pose(dictionary, x, lam, l2, positive)
-    gaps, fine = _gaps(encoder.choose(solver), problem, x)
-    encoder.explain_failure(gaps, fine, problem, x, must_converge=True)
-    return gaps
+    solution = encoder.solutions(encoder.choose(solver), problem, x)
+    encoder.explain_failure(solution, solution.converged, problem, x, must_converge=True)
+    return _gaps(problem, x, solution.code, solution.converged)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _gaps(solver: Solver, problem: Problem, x: Signals) -> tuple[Codes, Bool[Array, "*batch"]]:
-    z, fine = encoder.codes(solver, problem, x)
+@jax.jit
+def _gaps(problem: Problem, x: Signals, z: Codes, fine: Bool[Array, "*batch"]) -> Codes:
     x, z = (jnp.where(fine[..., None], a, 0) for a in (x, z))
     slack = problem.lam - problem.magnitude(problem.correlate(x - problem.synthesize(z)))
-    return jnp.where(fine[..., None], sorted_slack(z, slack), jnp.nan), fine
+    return jnp.where(fine[..., None], sorted_slack(z, slack), jnp.nan)
 
 
 def sorted_slack(z: Codes, slack: Codes) -> Codes:

@@ -17,7 +17,7 @@ def first_tilt(
     engine: Engine, z: Batch, c: Batch, g: Batch, margin: Float[Array, " n"]
 ) -> Float[Array, " n"]:
     """The ``t`` at which each margin would reach zero if the atoms were orthogonal."""
-    problem, unit, _ = engine
+    problem, unit = engine.problem, engine.unit
     give = engine.give()
     point, margin = z / give + c, jnp.maximum(margin, 0)
 

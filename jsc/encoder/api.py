@@ -1,6 +1,7 @@
 """`encode` and `lasso`: the public face of the encoder."""
 
 import functools
+import math
 from typing import Protocol
 
 import jax
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jsc import inputs, rows
+from jsc import inputs, rows, threads
+from jsc.encoder import iterate
 from jsc.encoder.derivative import differentiable_solve
 from jsc.encoder.iterate import Solution
 from jsc.encoder.problem import Codes, Problem, Signals, pose
@@ -62,9 +64,9 @@ def encode(
         [0.75, 0.0]
     """
     problem, x = pose(dictionary, x, lam, l2, positive)
-    code, converged = codes(choose(solver), problem, x, _warm_start(init, problem, x))
-    explain_failure(code, converged, problem, x, must_converge=True)
-    return code
+    solution = solutions(choose(solver), problem, x, _warm_start(init, problem, x))
+    explain_failure(solution, solution.converged, problem, x, must_converge=True)
+    return code_or_nan(solution) if inputs.is_traced(solution) else solution.code
 
 
 def lasso(
@@ -91,21 +93,29 @@ def choose(solver: Solver | None) -> Solver:
     return solver or ActiveSetCG()
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None = None) -> Solution:
     """`lasso` for posed arguments, with no checks."""
+    batch, chunk = x.shape[:-1], rows.chunk_rows(problem.atoms)
+    if (count := threads.count((problem, x, init), math.prod(batch), chunk)) == 1:
+        return _solutions(solver, problem, x, init)
+    engine = _build(solver, problem, math.prod(batch), init is None)
+    return threads.map_rows(iterate.solve_chunk, solver, engine, (x, init), batch, chunk, count)
+
+
+_build = jax.jit(iterate.build, static_argnums=(0, 2, 3))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None) -> Solution:
     batch = x.shape[:-1]
     x, init = jax.tree.map(lambda a: rows.flatten(a, batch), (x, init))
     return rows.unflatten(differentiable_solve(solver, problem, x, init), batch)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def codes(
-    solver: Solver, problem: Problem, x: Signals, init: Codes | None = None
-) -> tuple[Codes, Bool[Array, "*batch"]]:
-    """`encode` for posed arguments, with no checks, and which rows are not NaN."""
-    solution = solutions(solver, problem, x, init)
-    return jnp.where(solution.converged[..., None], solution.code, jnp.nan), solution.converged
+@jax.jit
+def code_or_nan(solution: Solution) -> Codes:
+    """The codes, with NaN in rows that did not converge."""
+    return jnp.where(solution.converged[..., None], solution.code, jnp.nan)
 
 
 def explain_failure(

@@ -31,10 +31,11 @@ def differentiable_solve(
 ) -> Solution:
     """Solve for each row of ``x``, in chunks."""
     return rows.map_rows(
-        lambda engine, chunk: iterate.solve_signals(solver, engine, *chunk),
-        iterate.build(solver, problem),
+        functools.partial(iterate.solve_chunk, solver),
+        problem,
         (x, init),
         rows.chunk_rows(problem.atoms),
+        lambda problem, n: iterate.build(solver, problem, n, init is None),
     )
 
 

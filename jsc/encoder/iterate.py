@@ -1,4 +1,4 @@
-"""The loop and the stopping test that all solvers share."""
+"""A solve from start to finish, for any solver."""
 
 import functools
 from typing import NamedTuple
@@ -8,10 +8,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jsc import rows
-from jsc.encoder import working_set
+from jsc.encoder import head_start, queues, stepping
 from jsc.encoder.problem import Problem, norm
 from jsc.encoder.solvers import Batch, Engine, Iterate, Solver
-from jsc.encoder.stepping import State, Task, exact, live, measure, step
+from jsc.encoder.stepping import Goal, State, exact, live, measure, unfinished
 
 # Solvers update their correlations by recurrence. These are recomputed at least this often.
 _REFRESH_STEPS = 250
@@ -33,11 +33,23 @@ class Solution(NamedTuple):
     converged: Bool[Array, "*batch"]
 
 
-def build(solver: Solver, problem: Problem) -> Engine:
-    """Do the work that depends on the dictionary alone. An invalid problem gets NaN norms."""
-    problem = problem.prepared()
+def build(
+    solver: Solver, problem: Problem, signals: int | None = None, cold: bool = True
+) -> Engine:
+    """Do the work that depends on the dictionary alone. An invalid problem gets NaN norms.
+
+    The number of ``signals``, where it is known, says how much of that work pays. They are ``cold``
+    if they come with no code to start from.
+    """
+    signals = signals if solver.takes_shortcuts else None
+    if signals is None or signals > problem.atoms // 128:
+        problem = problem.prepared()
     unit = jnp.where(problem.is_valid(), problem.inverse_norms(), jnp.nan)
-    return Engine(problem, unit, solver.setup(problem, unit))
+    engine = Engine(problem, unit, solver.setup(problem, unit))
+    if signals and cold and head_start.pays(solver, problem, signals):
+        orthogonal = solver.opens_by_thresholding(engine)
+        return engine._replace(factors=head_start.factorize(engine, orthogonal))
+    return engine
 
 
 def solve_signals(
@@ -51,6 +63,11 @@ def solve_signals(
     found = solve(solver, engine, engine.problem.correlate(x), tol, init, tight)
     code, residual = rows.select(valid, found[:2], (jnp.nan, jnp.nan))
     return found._replace(code=code, kkt_residual=residual)
+
+
+def solve_chunk(solver: Solver, engine: Engine, chunk: tuple[Array, Batch | None]) -> Solution:
+    """`solve_signals` for ``(x, init)``."""
+    return solve_signals(solver, engine, *chunk)
 
 
 def solve(
@@ -68,62 +85,79 @@ def solve(
     correlations, with room for their rounding. Only ``tight`` solves take enough steps to repay
     a working set.
     """
-    problem, unit, _ = engine
-    narrows = tight and solver.uses_working_sets and working_set.width(problem) > 0
+    if init is not None:
+        engine = engine._replace(factors=())
+    goal, opens = Goal(b, tol), solver.opens_by_thresholding(engine)
+    narrows = tight and solver.takes_shortcuts and queues.width(engine) > 0
 
-    def headroom(state: State) -> Array:
-        return 0.95 * tol - jnp.finfo(b.dtype).eps * norm(state.now.z / unit)
-
-    def unfinished(state: State) -> Array:
-        return (state.slope.violation > headroom(state)) & (state.steps < solver.max_steps)
-
-    def threshold(pair: tuple[State, Array], task: Task) -> tuple[State, Array]:
-        """A unit step. A row goes on for as long as each one halves its violation."""
-        ((z, c, _), slope, steps), going = pair
-        z = rows.select(going, engine.threshold(z, c), z)
-        new = exact(engine, task.b, z, (), steps + going)
-        return new, going & live(new, task) & (new.slope.violation < slope.violation / 2)
-
-    def is_wide(state: State, task: Task) -> Array:
-        """Whether a row needs another step on the whole dictionary."""
-        going = live(state, task)
-        return going & ~working_set.suits(problem, state, task) if narrows else going
-
-    def advance(pair: tuple[State, Array]) -> tuple[State, Array]:
-        # The mask is carried: two evaluations could round differently, and loop for ever.
-        state, pending = pair
-        budget = jnp.minimum(solver.max_steps - state.steps, _REFRESH_STEPS)
-        # A negative aim, where rounding exceeds the tolerance, still uses up the steps.
-        task = Task(b, 0.9 * headroom(state), state.steps + budget * pending)
-        state = rows.until_done(functools.partial(step, solver, engine), is_wide, state, task)
-        z, steps = state.now.z, state.steps
-        if narrows:
-            z, steps = working_set.descend(solver, engine, state, task)
-        state = exact(engine, b, z, state.now.memory, steps)
-        return state, unfinished(state)
+    def leap(state: State) -> State:
+        z, c = head_start.by_splitting(engine, b)
+        steps = state.steps + head_start.STEPS
+        if narrows:  # the queues need no more than an estimate
+            new = State(Iterate(z, c, ()), state.slope._replace(descent=jnp.zeros_like(z)), steps)
+        else:
+            new = exact(engine, b, z, (), steps)
+        return rows.select(pending, new, state)
 
     def finish(state: State) -> State:
-        z, c, _ = state.now
-        state = state._replace(now=Iterate(z, c, solver.start(z, c)))
-        state, _ = lax.while_loop(lambda pair: pair[1].any(), advance, (state, unfinished(state)))
-        return state._replace(now=state.now._replace(memory=()))
+        if engine.factors:
+            state = leap(state) if opens is None else lax.cond(opens, lambda s: s, leap, state)
+        return (queues.finish if narrows else _finish)(solver, engine, state, goal, pending)
 
+    state = measure(engine, _start(engine.problem, b, init), jnp.zeros_like(tol, jnp.int32))
+    if opens is not None:
+        state = _threshold(solver, engine, state, goal, opens)
+    pending = unfinished(solver, engine, state, goal)
+    (z, _, _), slope, steps = lax.cond(pending.any(), finish, lambda state: state, state)
+    within = slope.violation <= stepping.headroom(engine, z, goal) + 1e-3 * tol
+    converged = within & jnp.isfinite(norm(slope.descent))
+    return Solution(z, jnp.abs(slope.descent / engine.unit).max(-1), steps, converged)
+
+
+def _start(problem: Problem, b: Batch, init: Batch | None) -> Iterate:
+    """``init``, except where it is worse than no code at all."""
     if init is None:
-        z, c = jnp.zeros_like(b), b
-    else:
-        z = jnp.where(jnp.isfinite(init) & (problem.magnitude(init) > 0), init, 0)
-        c = b - problem.curvature(z)
-        # A start that is worse than no code at all is dropped.
-        helps = (problem.lam * jnp.abs(z) - (b + c) / 2 * z).sum(-1) < 0
-        z, c = rows.select(helps, (z, c), (0, b))
-    state = measure(engine, Iterate(z, c, ()), jnp.zeros_like(tol, jnp.int32))
-    if (opens := solver.opens_by_thresholding(engine)) is not None:
-        task = Task(b, 0.85 * tol, state.steps + solver.max_steps)
-        pair = state, opens & live(state, task)
-        state, _ = rows.until_done(threshold, lambda pair, _: pair[1], pair, task, levels=2)
-    state = lax.cond(unfinished(state).any(), finish, lambda state: state, state)
-    (z, c, _), slope, steps = state
-    converged = (slope.violation <= headroom(state) + 1e-3 * tol) & jnp.isfinite(
-        norm(slope.descent)
-    )
-    return Solution(z, jnp.abs(slope.descent / unit).max(-1), steps, converged)
+        return Iterate(jnp.zeros_like(b), b, ())
+    z = jnp.where(jnp.isfinite(init) & (problem.magnitude(init) > 0), init, 0)
+    c = b - problem.curvature(z)
+    helps = (problem.lam * jnp.abs(z) - (b + c) / 2 * z).sum(-1) < 0
+    return rows.select(helps, Iterate(z, c, ()), Iterate(jnp.zeros_like(z), b, ()))
+
+
+def _threshold(solver: Solver, engine: Engine, state: State, goal: Goal, opens: Array) -> State:
+    """Unit steps. A row goes on for as long as each one halves its violation."""
+
+    def goes_on(state: State, goal: Goal) -> Array:
+        return (state.slope.violation > 0.85 * goal.tol) & (state.steps < solver.max_steps)
+
+    def step(pair: tuple[State, Array], goal: Goal) -> tuple[State, Array]:
+        ((z, c, _), slope, steps), going = pair
+        z = rows.select(going, engine.threshold(z, c), z)
+        new = exact(engine, goal.b, z, (), steps + going)
+        return new, going & goes_on(new, goal) & (new.slope.violation < slope.violation / 2)
+
+    going = opens & goes_on(state, goal)
+    if engine.factors:  # every row that this changes takes an exact step next
+        c, steps = head_start.by_thresholding(engine, goal.b, opens)
+        now = state.now._replace(c=rows.select(going, c, goal.b))
+        state = State(now, state.slope, steps * going)
+    return rows.until_done(step, lambda pair, _: pair[1], (state, going), goal, levels=2)[0]
+
+
+def _finish(
+    solver: Solver, engine: Engine, state: State, goal: Goal, pending: Bool[Array, " n"]
+) -> State:
+    """Take the ``pending`` rows to their goal, with steps on the whole dictionary."""
+
+    def advance(pair: tuple[State, Array]) -> tuple[State, Array]:
+        state, pending = pair
+        task = stepping.plan(
+            solver, engine, state.now.z, state.steps, goal, pending * _REFRESH_STEPS
+        )
+        state = rows.until_done(functools.partial(stepping.step, solver, engine), live, state, task)
+        state = exact(engine, goal.b, state.now.z, state.now.memory, state.steps)
+        return state, unfinished(solver, engine, state, goal)
+
+    start = stepping.started(solver, state), pending
+    state, _ = lax.while_loop(lambda pair: pair[1].any(), advance, start)
+    return state._replace(now=state.now._replace(memory=()))

@@ -46,7 +46,7 @@ class Solver(abc.ABC):
 
     max_steps: int = 50_000
     tol: float | None = None
-    uses_working_sets: ClassVar[bool] = False
+    takes_shortcuts: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         inputs.check_count(self.max_steps, "max_steps", least=0)
@@ -76,11 +76,12 @@ class Solver(abc.ABC):
 
 
 class Engine(NamedTuple):
-    """A prepared problem, the inverse norms of its atoms and the result of `Solver.setup`."""
+    """What a solver shares across signals."""
 
-    problem: Problem
-    unit: Float[Array, " p"]
-    setting: Array
+    problem: Problem  # prepared
+    unit: Float[Array, " p"]  # the inverse norms of the atoms
+    setting: Array  # the result of `Solver.setup`
+    factors: tuple[Array, ...] = ()  # for a head start, where there are enough signals
 
     def give(self) -> Float[Array, " p"]:
         """How far each atom's coefficient moves for a unit of correlation, on its own."""
@@ -107,7 +108,7 @@ class ISTA(Solver):
 
     def step(self, engine: Engine, b: Batch, now: Iterate, slope: Slope) -> Iterate:
         """A gradient step, then soft thresholding."""
-        problem, _, length = engine
+        problem, length = engine.problem, engine.setting
         z = problem.shrink(now.z + length * now.c, length)
         return Iterate(z, b - problem.curvature(z), ())
 
@@ -151,7 +152,7 @@ class ActiveSetCG(Solver):
     a large dictionary use only the atoms in or near its support. Takes ``max_steps`` and ``tol``.
     """
 
-    uses_working_sets: ClassVar[bool] = True
+    takes_shortcuts: ClassVar[bool] = True
 
     def setup(self, problem: Problem, unit: Float[Array, " p"]) -> Float[Array, ""]:
         """The share of the largest violation that lets an atom enter.
@@ -172,7 +173,7 @@ class ActiveSetCG(Solver):
 
     def step(self, engine: Engine, b: Batch, now: Iterate, slope: Slope) -> Iterate:
         """Bend a conjugate direction so that no sign flips, then search along it."""
-        problem, unit, gate = engine
+        problem, unit, gate = engine.problem, engine.unit, engine.setting
         z, c, last = now
         active = z != 0
         allowed = active | (jnp.abs(slope.descent) >= gate * slope.violation[:, None])

@@ -1,4 +1,4 @@
-"""One step of a solver on a batch, with the measure that says which rows go on."""
+"""One step of a solver on a batch, and the stopping test that all solvers share."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jsc import rows
+from jsc.encoder.problem import norm
 from jsc.encoder.solvers import Batch, Engine, Iterate, Slope, Solver
 
 
@@ -15,6 +16,13 @@ class State(NamedTuple):
     now: Iterate
     slope: Slope
     steps: Int[Array, " n"]
+
+
+class Goal(NamedTuple):
+    """Each row's linear term and absolute tolerance."""
+
+    b: Batch
+    tol: Float[Array, " n"]
 
 
 class Task(NamedTuple):
@@ -34,6 +42,45 @@ def measure(engine: Engine, now: Iterate, steps: Int[Array, " n"]) -> State:
 def exact(engine: Engine, b: Batch, z: Batch, memory: Any, steps: Int[Array, " n"]) -> State:
     """`measure`, with freshly computed correlations."""
     return measure(engine, Iterate(z, b - engine.problem.curvature(z), memory), steps)
+
+
+def started(solver: Solver, state: State) -> State:
+    """With the solver's memory as it is before a first step."""
+    z, c, _ = state.now
+    return state._replace(now=Iterate(z, c, solver.start(z, c)))
+
+
+def rounding(engine: Engine, z: Batch) -> Float[Array, " n"]:
+    """About how much rounding changes a violation."""
+    return jnp.finfo(z.dtype).eps * norm(z / engine.unit)
+
+
+def headroom(engine: Engine, z: Batch, goal: Goal) -> Float[Array, " n"]:
+    """The violation that meets the goal with room for its rounding."""
+    return 0.95 * goal.tol - rounding(engine, z)
+
+
+def unfinished(solver: Solver, engine: Engine, state: State, goal: Goal) -> Bool[Array, " n"]:
+    """Which rows miss their goal and have steps left.
+
+    Loops carry this mask: two evaluations could round differently, and loop for ever.
+    """
+    misses = state.slope.violation > headroom(engine, state.now.z, goal)
+    return misses & (state.steps < solver.max_steps)
+
+
+def plan(
+    solver: Solver,
+    engine: Engine,
+    z: Batch,
+    steps: Int[Array, " n"],
+    goal: Goal,
+    budget: Int[Array, " n"],
+) -> Task:
+    """At most ``budget`` further steps towards the goal."""
+    last_step = steps + jnp.minimum(solver.max_steps - steps, budget)
+    # A negative aim, where rounding exceeds the tolerance, still uses up the steps.
+    return Task(goal.b, 0.9 * headroom(engine, z, goal), last_step)
 
 
 def live(state: State, task: Task) -> Bool[Array, " n"]:

@@ -52,7 +52,7 @@ def solve_on_support(
 
     def narrowly(_: Batch, data: tuple[Batch, Array], real: Array) -> Batch:
         right, support = data
-        chosen = working_set.gather(problem, unit, support)
+        chosen = working_set.gather(problem, unit, support, width)
         weight = chosen.pick(support) * chosen.unit * real[:, None]
         found = _conjugate_residuals(problem, chosen.gram, weight, chosen.pick(right), tol)
         return chosen.place(jnp.zeros_like(right), found)
@@ -67,7 +67,7 @@ def solve_on_support(
     guess, _, _, done = rows.until_done(relax, lambda s, _: s[2], start, (right, support), 2)
     if width := working_set.width(problem):
         fits = ~done & (support.sum(-1, right.dtype) <= width)
-        block = working_set.block_rows(problem)
+        block = working_set.block_rows(width)
         guess, done = rows.update(narrowly, fits, guess, (right, support), block), done | fits
     return lax.cond(done.all(), lambda guess, _: guess, widely, guess, done) * scale
 

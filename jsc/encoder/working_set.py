@@ -11,16 +11,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt
+from jaxtyping import Array, Bool, Float, UInt
 
-from jsc import devices, rows
-from jsc.encoder import stepping
+from jsc import devices
 from jsc.encoder.problem import Problem, gram_matrix, matmul
-from jsc.encoder.solvers import Batch, Engine, Iterate, Solver
-from jsc.encoder.stepping import State, Task
-
-# A row within this factor of its aim has too few steps left to repay the gathering.
-_WORTHWHILE = 3
+from jsc.encoder.solvers import Batch, Engine
 
 
 class WorkingSet(NamedTuple):
@@ -46,75 +41,50 @@ class WorkingSet(NamedTuple):
         return jnp.put_along_axis(whole, self.atoms, part, -1, inplace=False)
 
 
-def width(problem: Problem) -> int:
+def width(problem: Problem, snug: bool = False) -> int:
     """How many atoms a working set holds, or 0 where one would not pay.
 
     XLA runs the small steps on one core and the full ones on all, so the more cores there are,
-    the more a working set has to save. On an accelerator it is never used.
+    the more a working set has to save. On an accelerator it is never used. A ``snug`` one is for
+    codes whose support is nearly known.
     """
     d, p = problem.dictionary.shape
-    size = min(d // 2, 4 * math.isqrt(p), 512) // 16 * 16
+    size = min(d // 2, (7 if snug else 8) * math.isqrt(p) // 2, 512) // 16 * 16
     if size < 32 or jax.default_backend() != "cpu":
         return 0
     # In nanoseconds on one core of an AMD EPYC: the product, and the passes over each vector.
-    full, small = p * min(p, 2 * d) / 130 + 1.3 * p, size**2 / 29 + 1.3 * size
+    full, small = (
+        p * (2 * d if problem.gram is None else p) / 130 + 1.3 * p,
+        size**2 / 29 + 1.3 * size,
+    )
     return size if full / small >= 3 * devices.cores_each() ** 0.75 else 0
 
 
-def block_rows(problem: Problem) -> int:
+def block_rows(size: int) -> int:
     """How many working sets to hold at once, so that their matrices stay in the cache."""
-    return min(2**21 // width(problem) ** 2, 200)
+    return min(2**21 // size**2, 96)
 
 
-def suits(problem: Problem, state: State, task: Task) -> Bool[Array, " n"]:
-    """Which rows are far from done, with a spare place for each atom that wants to enter."""
-    z, descent = state.now.z, state.slope.descent
-    places = jnp.where(z != 0, 1, jnp.where(descent != 0, 2, 0).astype(z.dtype)).sum(-1)
-    return (places <= width(problem)) & (state.slope.violation > _WORTHWHILE * task.aim)
-
-
-def descend(
-    solver: Solver, engine: Engine, state: State, task: Task
-) -> tuple[Batch, Int[Array, " n"]]:
-    """Carry on each live row within its working set, and return the codes and step counts."""
-
-    def in_block(start: tuple[Batch, Array], data: tuple, real: Array) -> tuple[Batch, Array]:
-        (z, steps), (c, memory, task) = start, data
-        chosen = choose(engine, z, c)
-        now, b = jax.tree.map(
-            lambda a: chosen.pick(a) if a.ndim == 2 else a, (Iterate(z, c, memory), task.b)
-        )
-        end = rows.until_done(
-            lambda state, data: stepping.step(solver, data[1].narrow(engine), state, data[0]),
-            lambda state, data: stepping.live(state, data[0]),
-            stepping.measure(chosen.narrow(engine), now, steps),
-            (Task(b, task.aim, task.last_step * real), chosen),
-            levels=2,
-        )
-        return chosen.place(z, end.now.z), end.steps
-
-    (z, c, memory), _, steps = state
-    block = block_rows(engine.problem)
-    return rows.update(in_block, stepping.live(state, task), (z, steps), (c, memory, task), block)
-
-
-def choose(engine: Engine, z: Batch, c: Batch) -> WorkingSet:
+def choose(engine: Engine, z: Batch, c: Batch, size: int) -> WorkingSet:
     """The atoms in use and those that want to enter, then those with the least slack."""
-    problem, unit, _ = engine
-    size = width(problem)
+    problem, unit = engine.problem, engine.unit
     slack = jnp.where(z != 0, -jnp.inf, (problem.lam - problem.magnitude(c)) * unit)
 
     # Bisection is several times faster than sorting.
-    limit, reach = jnp.zeros_like(z[:, :1]), (problem.lam * unit).max()
-    for halving in range(1, 6):
-        wider = limit + reach / 2**halving
-        limit = jnp.where((slack < wider).sum(-1, z.dtype, keepdims=True) <= size, wider, limit)
-    return gather(problem, unit, slack < limit)
+    def widen(limit: Array, step: Array) -> tuple[Array, None]:
+        room = (slack < limit + step).sum(-1, z.dtype, keepdims=True) <= size
+        return limit + step * room, None
+
+    steps = (problem.lam * unit).max() / 2 ** jnp.arange(1, 6, dtype=z.dtype)
+    limit, _ = lax.scan(widen, jnp.zeros_like(z[:, :1]), steps)
+    return gather(problem, unit, slack < limit, size)
 
 
-def gather(problem: Problem, unit: Float[Array, " p"], inside: Bool[Array, "n p"]) -> WorkingSet:
+def gather(
+    problem: Problem, unit: Float[Array, " p"], inside: Bool[Array, "n p"], size: int
+) -> WorkingSet:
     """The atoms that are ``inside``, and as many others as there is room for."""
-    atoms = _first_indices(inside, width(problem))
+    atoms = _first_indices(inside, size)
     lam = problem.lam[atoms] if problem.lam.ndim else None
     return WorkingSet(atoms, _grams(problem, atoms), lam, unit[atoms])
 
@@ -147,5 +117,7 @@ def _grams(problem: Problem, atoms: UInt[Array, "n w"]) -> Float[Array, "n w w"]
         chosen = problem.dictionary.T[atoms]
         return matmul(chosen, chosen.mT)
     gram = gram_matrix(problem.dictionary) if problem.gram is None else problem.gram
+    # Left alone, XLA flattens this lookup and takes up to five times as long. A slice stops that.
+    atoms = jnp.pad(atoms, [(0, 1), (0, 0)])
     pairs = atoms[:, :, None] * problem.atoms + atoms[:, None]
-    return gram.ravel().at[pairs].get(mode="promise_in_bounds")
+    return gram.ravel().at[pairs].get(mode="promise_in_bounds")[:-1]

@@ -1,0 +1,78 @@
+"""Give each CPU core its own rows, in a call outside any JAX transformation.
+
+Within one program XLA shares each large operation among the cores, and runs the small ones on a
+single core. Programs launched from different threads run side by side, each in its core's cache.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+from jaxtyping import PyTree
+
+from jsc import devices, inputs, rows
+
+# Each launch costs about a millisecond, and its result waits in memory until it is copied.
+_CHUNKS_PER_LAUNCH = 4
+_pool = functools.cache(ThreadPoolExecutor)
+_probe = jax.jit(lambda: 0)
+
+
+def count(args: PyTree, n: int, chunk: int) -> int:
+    """How many threads ``n`` rows repay; 1 where JAX has to see the call whole."""
+    wanted = min(int(devices.cores_each()), 4 * n // chunk, n)
+    if wanted < 2 or jax.default_backend() != "cpu" or jax.config.values["jax_disable_jit"]:
+        return 1
+    # The probe reveals a mesh, another default device, or a jit that closes over all arguments.
+    arrays = [leaf for leaf in jax.tree.leaves((_probe(), args)) if isinstance(leaf, jax.Array)]
+    here = SingleDeviceSharding(jax.local_devices()[0])
+    plain = not inputs.is_traced(arrays) and all(array.sharding == here for array in arrays)
+    return wanted if plain else 1
+
+
+def map_rows(
+    function: Callable[[Any, Any, Any], Any],
+    settings: Hashable,
+    shared: PyTree,
+    data: PyTree,
+    batch: tuple[int, ...],
+    chunk: int,
+    threads: int,
+) -> PyTree:
+    """``function(settings, shared, rows)`` for ``data`` with leading axes ``batch``, in chunks."""
+    n, x64 = math.prod(batch), jax.enable_x64.value
+    data = jax.tree.map(lambda a: rows.flatten(np.asarray(a), batch), data)
+    size = math.ceil(n / (threads * math.ceil(n / (threads * chunk * _CHUNKS_PER_LAUNCH))))
+    results: dict[int, np.ndarray] = {}
+
+    def launch(first: int) -> Any:
+        start = min(first, n - size)  # the last part overlaps, so there is one shape to compile
+        with jax.enable_x64(x64), devices.sharers(threads):
+            part = _run(
+                function, settings, chunk, shared, rows.take(data, slice(start, start + size))
+            )
+        leaves, tree = jax.tree.flatten(part)
+        for i, leaf in enumerate(map(np.asarray, leaves)):
+            whole = results.setdefault(i, _aligned((n, *leaf.shape[1:]), leaf.dtype))
+            whole[first : start + size] = leaf[first - start :]
+        return tree
+
+    *_, tree = _pool(int(devices.cores_each())).map(launch, range(0, n, size))
+    return jax.device_put(rows.unflatten(tree.unflatten(results.values()), batch))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(function: Callable, settings: Hashable, chunk: int, shared: PyTree, data: PyTree) -> Any:
+    return rows.in_chunks(functools.partial(function, settings), shared, data, chunk)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that JAX can adopt without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + 64, np.uint8)
+    return buffer[-buffer.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
