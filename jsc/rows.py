@@ -63,6 +63,11 @@ def few_rows() -> int:
     return chunk_rows(2**13)
 
 
+def even_size(n: int, most: int) -> int:
+    """The size of the fewest equal parts, of at most ``most`` rows, that cover ``n`` rows."""
+    return max(math.ceil(n / max(math.ceil(n / most), 1)), 1)
+
+
 def blocks(rows: PyTree) -> list[slice]:
     """Even slices of a data set, each small enough to copy to a device whole."""
     n = count(rows)
@@ -149,8 +154,9 @@ def until_done(
     state: State,
     rows: PyTree,
     levels: int = 3,
+    spare: Array | int = 0,
 ) -> State:
-    """Repeat ``state = step(state, rows)`` until no row is ``live``.
+    """Repeat ``state = step(state, rows)`` until at most ``spare`` rows are ``live``.
 
     Once all but an eighth of the rows are done, the rest carry on in a smaller batch, so a slow
     row does not hold up the others. Each of the ``levels`` sizes compiles ``step`` again.
@@ -158,11 +164,12 @@ def until_done(
     """
     few = count(state) // 8
     few = few if few >= 16 and levels > 1 else 0
-    state = lax.while_loop(lambda s: live(s, rows).sum() > few, lambda s: step(s, rows), state)
+    enough = jnp.maximum(few, spare)
+    state = lax.while_loop(lambda s: live(s, rows).sum() > enough, lambda s: step(s, rows), state)
     if not few:
         return state
     _, index = _first(live(state, rows), few)
-    rest = until_done(step, live, take(state, index), take(rows, index), levels - 1)
+    rest = until_done(step, live, take(state, index), take(rows, index), levels - 1, spare)
     return _put(state, index, rest)
 
 
@@ -190,7 +197,7 @@ def update(
     block: int,
 ) -> State:
     """`update_block` in all of the ``chosen`` rows."""
-    block = math.ceil(len(chosen) / math.ceil(len(chosen) / block))
+    block = even_size(len(chosen), block)
 
     def once(pair: tuple[State, Array], rows: PyTree, real: Array) -> tuple[State, Array]:
         return function(pair[0], rows, real), jnp.zeros_like(real)
@@ -218,8 +225,7 @@ def in_chunks(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -
     n = count(rows)
     if 0 < n <= chunk:
         return function(shared, rows)
-    chunks = max(math.ceil(n / chunk), 1)
-    size = max(math.ceil(n / chunks), 1)
+    size = even_size(n, chunk)
     traced_once = jax.jit(function)
     shapes = traced_once.eval_shape(
         shared, jax.tree.map(lambda a: jax.ShapeDtypeStruct((size, *a.shape[1:]), a.dtype), rows)
@@ -235,4 +241,4 @@ def in_chunks(function: RowFunction, shared: PyTree, rows: PyTree, chunk: int) -
             traced_once(shared, part),
         )
 
-    return lax.fori_loop(0, chunks, fill, empty) if n else empty
+    return lax.fori_loop(0, math.ceil(n / size), fill, empty) if n else empty

@@ -19,7 +19,7 @@ _PIVOTS = 64
 
 def pays(solver: Solver, problem: Problem, signals: int) -> bool:
     """Whether the solver has steps to spare, and there are enough signals to repay `factorize`."""
-    return solver.max_steps > STEPS and signals >= max(min(problem.dictionary.shape) // 2, 64)
+    return solver.max_steps > STEPS and signals >= max(min(problem.dictionary.shape) // 2, 512)
 
 
 def factorize(engine: Engine, orthogonal: Array | None) -> tuple[BFloat16[Array, "_ _"], ...]:

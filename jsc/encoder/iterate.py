@@ -42,7 +42,7 @@ def build(
     if they come with no code to start from.
     """
     signals = signals if solver.takes_shortcuts else None
-    if signals is None or signals > problem.atoms // 128:
+    if signals is None or signals > problem.atoms // 512:
         problem = problem.prepared()
     unit = jnp.where(problem.is_valid(), problem.inverse_norms(), jnp.nan)
     engine = Engine(problem, unit, solver.setup(problem, unit))

@@ -5,7 +5,6 @@ dictionary until it fits. The slowest rows of a block go back to their queue, to
 Every visit ends with the stopping test, on the whole dictionary.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -37,45 +36,60 @@ def width(engine: Engine) -> int:
 def finish(
     solver: Solver, engine: Engine, state: State, goal: Goal, pending: Bool[Array, " n"]
 ) -> State:
-    """Take the ``pending`` rows to their goal. Their correlations may be mere estimates."""
-    size = width(engine)
-    block = min(working_set.block_rows(size), len(pending))
+    """Take the ``pending`` rows to their goal.
 
-    def noise(z: Batch) -> Float[Array, " n"]:
-        """The violation below which a working set and the whole dictionary can disagree."""
-        return 30 * stepping.rounding(engine, z)
+    After a head start their correlations may be mere estimates.
+    """
+    n, size = len(pending), width(engine)
+    block = rows.even_size(n, working_set.block_rows(size))
 
-    def suits(state: State, floor: Array) -> Bool[Array, " n"]:
+    def suits(state: State, floor: Array | float) -> Bool[Array, " n"]:
         """Whether there is a place for each atom in use, and two for each that wants one."""
         z, (descent, violation) = state.now.z, state.slope
         places = jnp.where(z != 0, 1, jnp.where(descent != 0, 2, 0).astype(z.dtype)).sum(-1)
         return (places <= size) & (violation > floor)
 
+    def plan(z: Batch, steps: Array, goal: Goal, real: Array) -> tuple[Task, Float[Array, " n"]]:
+        """With the violation below which a working set and the whole dictionary can disagree."""
+        task = stepping.plan(solver, engine, z, steps, goal, real * _VISIT_STEPS)
+        return task, 30 * stepping.rounding(engine, z)
+
     def enqueue(state: State, pending: Array, narrow: Array) -> _Row:
         queue = jnp.where(pending, jnp.where(narrow, _NARROW, _WIDE), 0).astype(jnp.int32)
         return _Row(state.now.z, state.now.c, state.steps, queue)
 
-    def descend(engine: Engine, state: State, task: Task, enough: Callable) -> State:
-        return lax.while_loop(
-            lambda state: ~enough(state, stepping.live(state, task)),
-            lambda state: stepping.step(solver, engine, state, task),
+    def until_suited(state: State, task: Task, floor: Array, levels: int, spare: Array) -> State:
+        def stays(now: State, data: tuple[Task, Array, Array]) -> Array:
+            task, floor, before = data
+            return stepping.live(now, task) & ~(suits(now, floor) & (now.steps > before))
+
+        return rows.until_done(
+            lambda now, data: stepping.step(solver, engine, now, data[0]),
+            stays,
             stepping.started(solver, state),
+            (task, floor, state.steps),
+            levels,
+            spare,
         )
+
+    def widely(row: _Row, task: Task, floor: Array, spare: Array) -> tuple[Batch, Array]:
+        start = stepping.exact(engine, task.b, row.z, (), row.steps)
+        end = until_suited(start, task, floor, 1, spare)
+        return end.now.z, end.steps
 
     def narrowly(row: _Row, task: Task, floor: Array, spare: Array) -> tuple[Batch, Array]:
         chosen = working_set.choose(engine, row.z, row.c, size)
-        small = chosen.narrow(engine)
         task = Task(chosen.pick(task.b), jnp.maximum(task.aim, floor / 3), task.last_step)
-        start = stepping.exact(small, task.b, chosen.pick(row.z), (), row.steps)
-        end = descend(small, start, task, lambda _, live: live.sum() <= spare)
+        start = stepping.exact(chosen.narrow(engine), task.b, chosen.pick(row.z), (), row.steps)
+        end = rows.until_done(
+            lambda state, data: stepping.step(solver, data[1].narrow(engine), state, data[0]),
+            lambda state, data: stepping.live(state, data[0]),
+            stepping.started(solver, start),
+            (task, chosen),
+            2 if n <= 2 * block else 1,  # few slow rows would share a later block
+            spare,
+        )
         return chosen.place(row.z, end.now.z), end.steps
-
-    def widely(row: _Row, task: Task, floor: Array, spare: Array) -> tuple[Batch, Array]:
-        def enough(state: State, live: Array) -> Array:
-            return (live & ~(suits(state, floor) & (state.steps > row.steps))).sum() <= spare
-
-        end = descend(engine, stepping.exact(engine, task.b, row.z, (), row.steps), task, enough)
-        return end.now.z, end.steps
 
     def serve(everyone: _Row) -> _Row:
         wide, narrow = (everyone.queue == jnp.array([[_WIDE], [_NARROW]])).sum(-1)
@@ -83,17 +97,19 @@ def finish(
         spare = jnp.where(jnp.where(narrows, narrow, wide) > block, block // 8, 0)
 
         def visit(row: _Row, goal: Goal, real: Array) -> _Row:
-            task = stepping.plan(solver, engine, row.z, row.steps, goal, real * _VISIT_STEPS)
-            floor = noise(row.z)
+            task, floor = plan(row.z, row.steps, goal, real)
             z, steps = lax.cond(narrows, narrowly, widely, row, task, floor, spare)
             # A row that did not move still pays a step, so that the loop must end.
-            state = stepping.exact(engine, goal.b, z, (), jnp.maximum(steps, row.steps + 1))
+            paid = jnp.minimum(jnp.maximum(steps, row.steps + 1), solver.max_steps)
+            state = stepping.exact(engine, goal.b, z, (), paid)
             pending = stepping.unfinished(solver, engine, state, goal)
             return enqueue(state, pending, suits(state, floor) & (steps > row.steps))
 
         waiting = everyone.queue == jnp.where(narrows, _NARROW, _WIDE)
         return rows.update_block(visit, waiting, everyone, goal, block)
 
-    start = enqueue(state, pending, suits(state, jnp.zeros_like(goal.tol)))
+    if not engine.factors:  # nearly all rows start wide, and one large block is faster
+        state = until_suited(state, *plan(state.now.z, state.steps, goal, pending), 2, n // 128 * (n > 256))
+    start = enqueue(state, pending, suits(state, 0))
     end = lax.while_loop(lambda everyone: everyone.queue.any(), serve, start)
     return stepping.measure(engine, Iterate(end.z, end.c, ()), end.steps)

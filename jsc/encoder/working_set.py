@@ -62,7 +62,7 @@ def width(problem: Problem, snug: bool = False) -> int:
 
 def block_rows(size: int) -> int:
     """How many working sets to hold at once, so that their matrices stay in the cache."""
-    return min(2**21 // size**2, 96)
+    return min(max(2**18 // size**2, 64), 160, 2**22 // size**2)
 
 
 def choose(engine: Engine, z: Batch, c: Batch, size: int) -> WorkingSet:
