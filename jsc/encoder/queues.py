@@ -42,6 +42,10 @@ def finish(
     """
     n, size = len(pending), width(engine)
     block = rows.even_size(n, working_set.block_rows(size))
+    # A smaller batch for the last rows compiles the step again. That pays where they cannot share
+    # a later block, and where a wide step takes two products.
+    narrow_levels = 2 if n <= 2 * block else 1
+    wide_levels = 2 if engine.factors and engine.problem.gram is None else 1
 
     def suits(state: State, floor: Array | float) -> Bool[Array, " n"]:
         """Whether there is a place for each atom in use, and two for each that wants one."""
@@ -74,7 +78,7 @@ def finish(
 
     def widely(row: _Row, task: Task, floor: Array, spare: Array) -> tuple[Batch, Array]:
         start = stepping.exact(engine, task.b, row.z, (), row.steps)
-        end = until_suited(start, task, floor, 1, spare)
+        end = until_suited(start, task, floor, wide_levels, spare)
         return end.now.z, end.steps
 
     def narrowly(row: _Row, task: Task, floor: Array, spare: Array) -> tuple[Batch, Array]:
@@ -86,7 +90,7 @@ def finish(
             lambda state, data: stepping.live(state, data[0]),
             stepping.started(solver, start),
             (task, chosen),
-            2 if n <= 2 * block else 1,  # few slow rows would share a later block
+            narrow_levels,
             spare,
         )
         return chosen.place(row.z, end.now.z), end.steps

@@ -49,20 +49,20 @@ def width(problem: Problem, snug: bool = False) -> int:
     codes whose support is nearly known.
     """
     d, p = problem.dictionary.shape
-    size = min(d // 2, (7 if snug else 8) * math.isqrt(p) // 2, 512) // 16 * 16
+    size, smaller = (min(d // 2, k * math.isqrt(p) // 2, 512) // 16 * 16 for k in (8, 7))
     if size < 32 or jax.default_backend() != "cpu":
         return 0
     # In nanoseconds on one core of an AMD EPYC: the product, and the passes over each vector.
-    full, small = (
-        p * (2 * d if problem.gram is None else p) / 130 + 1.3 * p,
-        size**2 / 29 + 1.3 * size,
-    )
-    return size if full / small >= 3 * devices.cores_each() ** 0.75 else 0
+    full = p * (2 * d if problem.gram is None else p) / 130 + 1.3 * p
+    if full / (size**2 / 29 + 1.3 * size) < 3 * devices.cores_each() ** 0.75:
+        return 0
+    return max(smaller, 32) if snug else size
 
 
 def block_rows(size: int) -> int:
-    """How many working sets to hold at once, so that their matrices stay in the cache."""
-    return min(max(2**18 // size**2, 64), 160, 2**22 // size**2)
+    """How many working sets to hold at once: about a core's cache, if that makes enough rows."""
+    least = 64 if devices.cores_each() < 2 else 128
+    return min(max(2**18 // size**2, least), 160, 2**22 // size**2)
 
 
 def choose(engine: Engine, z: Batch, c: Batch, size: int) -> WorkingSet:
