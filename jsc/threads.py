@@ -58,8 +58,9 @@ def map_rows(
             )
         leaves, tree = jax.tree.flatten(part)
         for i, leaf in enumerate(map(np.asarray, leaves)):
-            whole = results.setdefault(i, _aligned((n, *leaf.shape[1:]), leaf.dtype))
-            whole[first : start + size] = leaf[first - start :]
+            if i not in results:  # two threads may both get here
+                results.setdefault(i, _aligned((n, *leaf.shape[1:]), leaf.dtype))
+            results[i][first : start + size] = leaf[first - start :]
         return tree
 
     *_, tree = _pool(int(devices.cores_each())).map(launch, range(0, n, size))

@@ -19,6 +19,7 @@ X = unit_rows(np.random.default_rng(1), 8, 12)
 Y, KEY = np.arange(8) % 3, jax.random.key(0)
 FUNCTIONS = {
     "encode": lambda model, x: jsc.encode(model.dictionary, x, model.lam),
+    "head start": lambda model, x: jsc.encode(model.dictionary, x.repeat(64, 0), model.lam),
     "encoder_gap": lambda model, x: jsc.encoder_gap(model.dictionary, x, model.lam),
     "certify": jsc.certify,
     "paper": functools.partial(jsc.certify, method="paper"),
@@ -46,6 +47,9 @@ def test_lowers_for_accelerators_in_full_float32(name):
         text = jax.export.export(function, platforms=("cuda", "tpu"))(MODEL, X).mlir_module()
     assert found
     assert all(set(p.params["precision"]) == {jax.lax.Precision.HIGHEST} for p in found)
+    # test_head_start.py shows that no result rests on these.
+    rough = any(p.invars[0].aval.dtype == "bfloat16" for p in found)
+    assert rough == (name in ("head start", "smooth"))
     assert "f64" not in text.split("#loc")[0] and "xf64>" not in text
 
 

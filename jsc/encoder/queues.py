@@ -62,7 +62,9 @@ def finish(
         queue = jnp.where(pending, jnp.where(narrow, _NARROW, _WIDE), 0).astype(jnp.int32)
         return _Row(state.now.z, state.now.c, state.steps, queue)
 
-    def until_suited(state: State, task: Task, floor: Array, levels: int, spare: Array) -> State:
+    def until_suited(
+        state: State, task: Task, floor: Array, levels: int, spare: Array | int
+    ) -> State:
         def stays(now: State, data: tuple[Task, Array, Array]) -> Array:
             task, floor, before = data
             return stepping.live(now, task) & ~(suits(now, floor) & (now.steps > before))
@@ -113,7 +115,9 @@ def finish(
         return rows.update_block(visit, waiting, everyone, goal, block)
 
     if not engine.factors:  # nearly all rows start wide, and one large block is faster
-        state = until_suited(state, *plan(state.now.z, state.steps, goal, pending), 2, n // 128 * (n > 256))
+        state = until_suited(
+            state, *plan(state.now.z, state.steps, goal, pending), 2, n // 128 * (n > 256)
+        )
     start = enqueue(state, pending, suits(state, 0))
     end = lax.while_loop(lambda everyone: everyone.queue.any(), serve, start)
     return stepping.measure(engine, Iterate(end.z, end.c, ()), end.steps)

@@ -26,8 +26,9 @@ def blocks_solved(monkeypatch):
 
 
 # The products come from a Gram matrix that is stored, one that is made for them, and the atoms.
+# The largest batch gets a head start.
 @pytest.mark.parametrize(
-    ("d", "p", "n", "positive"), [(170, 320, 30, False), (64, 250, 450, True), (64, 300, 9, False)]
+    ("d", "p", "n", "positive"), [(170, 320, 300, False), (64, 250, 600, True), (64, 300, 9, False)]
 )
 def test_codes_are_optimal_on_the_whole_dictionary(blocks_solved, d, p, n, positive):
     rng = np.random.default_rng(p)
@@ -43,6 +44,18 @@ def test_codes_are_optimal_on_the_whole_dictionary(blocks_solved, d, p, n, posit
     assert (residual <= 1e-5 * longest_atom * np.linalg.norm(x, axis=1))[1:].all()
     assert found.converged[1:].all() and not found.converged[0]
     assert blocks_solved
+
+
+def test_a_fixed_number_of_steps_reaches_the_limit_of_rounding(blocks_solved):
+    rng = np.random.default_rng(1)
+    dictionary, x = unit_columns(rng, 64, 240), unit_rows(rng, 512, 64)
+    x[::8] *= 2
+    solver = jsc.ActiveSetCG(max_steps=300, tol=0)
+    found = jax.jit(lambda x: jsc.lasso(dictionary, x, 0.17, solver=solver))(x)
+    sizes = (found.code != 0).sum(1)
+    assert sizes.min() < 24 and sizes.max() > 32  # both queues are in use
+    assert kkt_residual(dictionary, x, 0.17, found.code).max() < 4e-6
+    assert found.steps.max() == 300 and blocks_solved
 
 
 def test_gradients_solve_the_system_on_the_support(blocks_solved):
