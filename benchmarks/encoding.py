@@ -11,7 +11,7 @@ import numpy as np
 import jsc
 from benchmarks import fresh, measure, peers
 from benchmarks.accuracy import TOLERANCE, dense, kkt_residual
-from benchmarks.measure import Row, compiled, race, timed
+from benchmarks.measure import Row, compiled, plain, race, timed
 from benchmarks.workloads import Workload, Workloads
 
 _PILOT = 16
@@ -90,20 +90,23 @@ def vmap(workloads: Workloads) -> Iterator[Row]:
 
 
 def scaling(workloads: Workloads) -> Iterator[Row]:
-    """Ten times the signals. Working memory is what XLA plans beyond input and output."""
+    """Ten times the signals, under jit. Working memory is what XLA plans beyond input and output."""
     for name, dictionary, x, lam in workloads:
         if name in ("supervised", "patches"):
             x = x[:5000]
-            small, large = (
-                compiled(jsc.encode, dictionary, a, lam) for a in (x, np.tile(x, (10, 1)))
+            small, large, *eager = (
+                make(jsc.encode, dictionary, a, lam)
+                for make in (compiled, plain)
+                for a in (x, np.tile(x, (10, 1)))
             )
-            (once, _), (tenfold, _) = race(small, large, budget=0.5)
+            once, tenfold, few, many = (t for t, _ in race(small, large, *eager, budget=0.5))
             yield {
                 "workload": name,
                 "signals": len(x),
                 "time (s)": once,
                 "tenfold time (s)": tenfold,
                 "ratio": tenfold / once,
+                "ratio of plain calls": many / few,
                 "working MB": measure.working_megabytes(small),
                 "tenfold working MB": measure.working_megabytes(large),
             }
@@ -116,10 +119,11 @@ def first_call(workloads: Workloads) -> Iterator[Row]:
 
 
 def cores(workloads: Workloads) -> Iterator[Row]:
-    """jsc.encode on one device, and sharded so that each CPU core keeps its own signals."""
+    """Signals per second of jsc.encode: plain, under jit, and sharded over a CPU device per core."""
     for name, dictionary, x, lam in workloads:
-        ((seconds, _),) = race(compiled(jsc.encode, dictionary, x, lam), budget=1)
-        row = {"workload": name, "one device (signals/s)": len(x) / seconds}
+        calls = (make(jsc.encode, dictionary, x, lam) for make in (plain, compiled))
+        (eager, _), (jitted, _) = race(*calls, budget=1)
+        row = {"workload": name, "plain": len(x) / eager, "jit": len(x) / jitted}
         yield row | fresh.run(fresh.per_core, peers.CORES, dictionary, x, lam)
 
 
@@ -129,11 +133,8 @@ def _shortened(workload: Workload) -> Workload:
 
 
 def _beside_spams(workload: Workload, gram: bool = False, budget: float = 1.0) -> list[Row]:
-    dictionary, signals = jax.device_put((workload.dictionary, workload.x))
-    calls: dict[str, Callable] = {
-        "jsc": functools.partial(jsc.encode, dictionary, signals, workload.lam)
-    }
-    calls["jsc"]()
+    encode = functools.partial(jsc.encode, lam=workload.lam)
+    calls: dict[str, Callable] = {"jsc": plain(encode, workload.dictionary, workload.x)}
     rivals = {"SPAMS": peers.spams_lasso} | ({"SPAMS, Gram": peers.spams_gram} if gram else {})
     if peers.installed("spams"):
         x = np.array(workload.x)

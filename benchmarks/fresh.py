@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jsc
-from benchmarks.measure import Row, compiled, race, timed
+from benchmarks.measure import Row, compiled, plain, race, timed
 
 
 def run(function: Callable[..., Row], *args: Any) -> Row:
@@ -46,13 +46,14 @@ def per_core(cores: int, dictionary: np.ndarray, x: np.ndarray, lam: float) -> R
     atoms = jax.device_put(dictionary, NamedSharding(mesh, PartitionSpec()))
     split = jax.device_put(x[: len(x) // cores * cores], NamedSharding(mesh, PartitionSpec("rows")))
     timed(call := functools.partial(jsc.encode, atoms, split, lam))
-    return {"a CPU device per core (signals/s)": len(split) / race(call, budget=1)[0][0]}
+    return {"a device per core": len(split) / race(call, budget=1)[0][0]}
 
 
-def certify(model: jsc.Model, x: np.ndarray) -> Row:
+def certify(model: jsc.Model, x: np.ndarray, jitted: bool) -> Row:
     """`jsc.certify` with its witness, and `jsc.encode`."""
-    compilation, call = timed(lambda: compiled(jsc.certify, model, x))
-    ((encoding, _),) = race(compiled(jsc.encode, model.dictionary, x, model.lam), budget=0.7)
+    make = compiled if jitted else plain
+    start, call = timed(lambda: make(jsc.certify, model, x))
+    ((encoding, _),) = race(make(jsc.encode, model.dictionary, x, model.lam), budget=0.7)
     ((certifying, certificate),) = race(call, budget=1)
     return {
         "signals": len(x),
@@ -60,7 +61,7 @@ def certify(model: jsc.Model, x: np.ndarray) -> Row:
         "certify (s)": certifying,
         "ratio": certifying / encoding,
         "median radius": float(np.median(certificate.radius)),
-        "compilation (s)": compilation,
+        "compilation (s)": start if jitted else start - certifying,
         "peak MB": _peak_megabytes(),
     }
 

@@ -42,6 +42,13 @@ def compiled(function: Callable[..., Any], *args: Any) -> functools.partial:
     return functools.partial(jax.jit(function).lower(*args).compile(), *args)
 
 
+def plain(function: Callable[..., Any], *args: Any) -> functools.partial:
+    """A call of ``function`` as it is, with the transfers and one call done beforehand."""
+    call = functools.partial(function, *jax.device_put(args))
+    jax.block_until_ready(call())
+    return call
+
+
 def working_megabytes(call: functools.partial) -> float:
     """The memory that a `compiled` call needs beyond its input and output, as XLA plans it."""
     return call.func.memory_analysis().temp_size_in_bytes / 1e6  # type: ignore[attr-defined]

@@ -16,11 +16,12 @@ _RADIUS, _STEPS = 0.15, 25
 
 
 def certify(workloads: Workloads) -> Iterator[Row]:
-    """jsc.certify against jsc.encode on MNIST, each model in a new process."""
+    """jsc.certify against jsc.encode on MNIST, each row in a new process."""
     x = workloads.mnist.x_test[: workloads.size(10_000)]
     for name in "supervised", "unsupervised":
         model = getattr(workloads, name)
-        row = {"model": name} | fresh.run(fresh.certify, model, x)
+        yield {"model": name, "call": "jit"} | fresh.run(fresh.certify, model, x, True)
+        row = {"model": name, "call": "plain"} | fresh.run(fresh.certify, model, x, False)
         first = x[:500]
         smallest = jsc.minimal_attack(model, first, key=workloads.key).norm
         yield row | {

@@ -1,5 +1,23 @@
+import gc
 import os
+
+import jax
+import pytest
 
 # Several test processes can share one GPU only if each takes memory as it needs it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "Agg")
+gc.set_threshold(100_000)  # tracing makes many objects and little garbage
+
+# These spend their time compiling, and rounding is not their subject.
+UNOPTIMIZED = {
+    *("attacks", "benchmarks", "checkpoint", "commands", "figures", "flax", "gap"),
+    *("generalization", "model", "rows", "sklearn", "smoothing", "step", "transformations"),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation(request):
+    """Skipping XLA's last optimisations saves those modules a third of their time."""
+    quick = request.path.stem.removeprefix("test_") in UNOPTIMIZED
+    jax.config.update("jax_disable_most_optimizations", quick)

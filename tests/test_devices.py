@@ -54,7 +54,7 @@ def test_lowers_for_accelerators_in_full_float32(name):
 
 
 def run_workers(*commands):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     root = os.path.dirname(os.path.dirname(__file__))
     workers = [
         subprocess.Popen(

@@ -104,8 +104,9 @@ def _inverse(matrix: Float[Array, "k k"], pivots: int = _PIVOTS) -> Float[Array,
         band = lax.dynamic_slice_in_dim(matrix, i * pivots, pivots)
         pivot = _inverse(lax.dynamic_slice_in_dim(band, i * pivots, pivots, 1))
         band -= index == i * pivots + index[:pivots, None]
-        on_diagonal = (index == index[:, None]) & (index // pivots == i)
-        return matrix - matmul(band.T, matmul(pivot, band)) - 2 * on_diagonal
+        return matrix - matmul(band.T, matmul(pivot, band))
 
-    padded = jnp.eye(len(index), dtype=matrix.dtype).at[:k, :k].set(matrix)
-    return -lax.fori_loop(0, len(index) // pivots, sweep, padded)[:k, :k]
+    # Each sweep leaves 2 too much on the diagonal of its pivots, which no later sweep reads.
+    eye = jnp.eye(len(index), dtype=matrix.dtype)
+    swept = lax.fori_loop(0, len(index) // pivots, sweep, eye.at[:k, :k].set(matrix))
+    return (2 * eye - swept)[:k, :k]
