@@ -15,7 +15,7 @@ from benchmarks.measure import Row, compiled, plain, race, timed
 from benchmarks.workloads import Workload, Workloads
 
 _PILOT = 16
-_PEER_SECONDS = 0.3
+_PEER_SECONDS = 0.8
 
 
 def encode(workloads: Workloads) -> Iterator[Row]:
@@ -90,7 +90,7 @@ def vmap(workloads: Workloads) -> Iterator[Row]:
 
 
 def scaling(workloads: Workloads) -> Iterator[Row]:
-    """Ten times the signals, under jit. Working memory is what XLA plans beyond input and output."""
+    """Ten times the signals, under jit. Working memory is XLA's plan, less input and output."""
     for name, dictionary, x, lam in workloads:
         if name in ("supervised", "patches"):
             x = x[:5000]
@@ -119,7 +119,7 @@ def first_call(workloads: Workloads) -> Iterator[Row]:
 
 
 def cores(workloads: Workloads) -> Iterator[Row]:
-    """Signals per second of jsc.encode: plain, under jit, and sharded over a CPU device per core."""
+    """Signals per second: plain, under jit, and sharded over one CPU device per core."""
     for name, dictionary, x, lam in workloads:
         calls = (make(jsc.encode, dictionary, x, lam) for make in (plain, compiled))
         (eager, _), (jitted, _) = race(*calls, budget=1)
@@ -156,10 +156,10 @@ def _time_peer(peer: peers.Peer, workload: Workload) -> tuple[float, Any]:
         seconds, codes = timed(call)
         if tighter and not kkt_residual(workload, codes) <= TOLERANCE:
             solve, *tighter = tighter
-        elif seconds > _PEER_SECONDS:
+        elif seconds > 2:
             return seconds, codes
-        elif n == len(workload.x):
-            return race(call)[0]
+        elif seconds > _PEER_SECONDS or n == len(workload.x):
+            return min(seconds, race(call)[0][0]), codes
         else:
             n = min(n << int(np.log2(3 * _PEER_SECONDS / seconds)), len(workload.x))
 

@@ -82,7 +82,7 @@ def certify(
     if (count := threads.count((classifier, x), math.prod(batch), chunk)) == 1:
         result, fine = _certify(settings, classifier, x)
     else:
-        shared = _share(settings, classifier)
+        shared = _share(settings, classifier, math.prod(batch))
         result, fine = threads.map_rows(_certify_chunk, settings, shared, x, batch, chunk, count)
     encoder.explain_failure(result, fine, classifier, x, must_converge=False)
     if method == "paper" and not inputs.is_traced(result):
@@ -107,10 +107,10 @@ class Setup(NamedTuple):
     gram_error: Float[Array, ""]
 
 
-def set_up(solver: Solver, classifier: Classifier) -> Setup:
+def set_up(solver: Solver, classifier: Classifier, signals: int | None = None) -> Setup:
     """Prepare a classifier with a Gram matrix whose error is bounded."""
     problem, gram_error = rounding.with_accurate_gram(classifier.problem)
-    engine = iterate.build(solver, problem)
+    engine = iterate.build(solver, problem, signals)
     return Setup(engine, dataclasses.replace(classifier, problem=engine.problem), gram_error)
 
 
@@ -135,17 +135,18 @@ class _Settings(NamedTuple):
     effort: int
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _share(settings: _Settings, classifier: Classifier) -> tuple[Setup, Any]:
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _share(settings: _Settings, classifier: Classifier, signals: int) -> tuple[Setup, Any]:
     constants = paper.constants(classifier) if settings.method == "paper" else None
-    return set_up(settings.solver, classifier), constants
+    return set_up(settings.solver, classifier, signals), constants
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _certify(settings: _Settings, classifier: Classifier, x: Signals) -> tuple[Any, Array]:
     batch, chunk = x.shape[:-1], search_rows(classifier)
-    function, shared = functools.partial(_certify_chunk, settings), _share(settings, classifier)
-    return rows.unflatten(rows.map_rows(function, shared, rows.flatten(x, batch), chunk), batch)
+    function, share = (functools.partial(f, settings) for f in (_certify_chunk, _share))
+    result = rows.map_rows(function, classifier, rows.flatten(x, batch), chunk, share)
+    return rows.unflatten(result, batch)
 
 
 def _certify_chunk(

@@ -108,7 +108,8 @@ def finish(
             # A row that did not move still pays a step, so that the loop must end.
             paid = jnp.minimum(jnp.maximum(steps, row.steps + 1), solver.max_steps)
             state = stepping.exact(engine, goal.b, z, (), paid)
-            pending = stepping.unfinished(solver, engine, state, goal)
+            # A row that was sent back early should not pass by a hair.
+            pending = stepping.unfinished(solver, engine, state, Goal(goal.b, 0.95 * goal.tol))
             return enqueue(state, pending, suits(state, floor) & (steps > row.steps))
 
         waiting = everyone.queue == jnp.where(narrows, _NARROW, _WIDE)
