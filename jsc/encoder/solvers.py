@@ -1,7 +1,7 @@
 """The update rules. Each takes one product with the Gram matrix per step.
 
-`jsc.encoder.iterate` owns the loop and the stopping test, and `jsc.encoder.derivative` knows
-no solver, so a new solver is `setup`, `start` and `step`.
+`jsc.encoder.iterate` owns the loops, `jsc.encoder.stepping` the stopping test, and
+`jsc.encoder.derivative` knows no solver, so a new solver is `setup`, `start` and `step`.
 """
 
 import abc
@@ -46,7 +46,7 @@ class Solver(abc.ABC):
 
     max_steps: int = 50_000
     tol: float | None = None
-    takes_shortcuts: ClassVar[bool] = False
+    takes_shortcuts: ClassVar[bool] = False  # a head start, and working sets
 
     def __post_init__(self) -> None:
         inputs.check_count(self.max_steps, "max_steps", least=0)
@@ -148,8 +148,9 @@ class ActiveSetCG(Solver):
     linear system on the support. Their number therefore depends on the conditioning of the
     atoms in use, where FISTA's depends on that of the whole dictionary. An atom leaves when it
     reaches zero, and enters only when its violation is near the largest. Every step is an exact
-    line search, so the objective never rises. On a CPU, once a code is nearly known, the steps on
-    a large dictionary use only the atoms in or near its support. Takes ``max_steps`` and ``tol``.
+    line search, so the objective never rises. Large batches start from up to ten rough steps of
+    another kind. On a CPU, once a code is nearly known, the steps on a large dictionary use only
+    the atoms in or near its support. Takes ``max_steps`` and ``tol``.
     """
 
     takes_shortcuts: ClassVar[bool] = True
