@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 from jaxtyping import PyTree
 
 from jsc import devices, inputs, rows
@@ -30,8 +29,10 @@ def count(args: PyTree, n: int, chunk: int) -> int:
         return 1
     # The probe reveals a mesh, another default device, or a jit that closes over all arguments.
     arrays = [leaf for leaf in jax.tree.leaves((_probe(), args)) if isinstance(leaf, jax.Array)]
-    here = SingleDeviceSharding(jax.local_devices()[0])
-    plain = not inputs.is_traced(arrays) and all(array.sharding == here for array in arrays)
+    plain = not inputs.is_traced(arrays) and all(
+        jax.typeof(array).sharding.mesh.empty and array.devices() == {jax.local_devices()[0]}
+        for array in arrays
+    )
     return wanted if plain else 1
 
 
