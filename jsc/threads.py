@@ -24,7 +24,7 @@ _probe = jax.jit(lambda: 0)
 
 def count(args: PyTree, n: int, chunk: int) -> int:
     """How many threads ``n`` rows repay; 1 where JAX has to see the call whole."""
-    wanted = min(int(devices.cores_each()), 4 * n // chunk, n)
+    wanted = min(4 * n // chunk, n)
     if wanted < 2 or jax.default_backend() != "cpu" or jax.config.values["jax_disable_jit"]:
         return 1
     # The probe reveals a mesh, another default device, or a jit that closes over all arguments.
@@ -33,7 +33,7 @@ def count(args: PyTree, n: int, chunk: int) -> int:
         jax.typeof(array).sharding.mesh.empty and array.devices() == {jax.local_devices()[0]}
         for array in arrays
     )
-    return wanted if plain else 1
+    return min(wanted, int(devices.cores_each())) if plain else 1
 
 
 def map_rows(
