@@ -61,3 +61,12 @@ def test_witnesses_stay_with_their_signals(split):
     assert split and np.median(certificate.radius) > 0
     np.testing.assert_array_equal(certificate.label, jsc.predict(MODEL, X))
     assert (jsc.verify(MODEL, X, certificate) >= certificate.radius).all()
+
+
+def test_attacks_stay_with_their_signals_and_budgets(split):
+    y, radius = jsc.predict(MODEL, X), np.linspace(0.01, 0.5, 1001, dtype="f4").reshape(7, 143)
+    split.clear()
+    attack = jsc.pgd(MODEL, X, y, radius, key=jax.random.key(0))
+    assert split and 0.2 < attack.success.mean() < 1
+    assert (np.linalg.norm(attack.x - X, axis=-1) <= radius * (1 + 1e-5)).all()
+    np.testing.assert_array_equal(jsc.predict(MODEL, attack.x) != y, attack.success)

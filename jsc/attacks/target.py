@@ -1,6 +1,8 @@
 """What the attacks share: the model or function under attack, and the walk along its slopes."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jsc import inputs, rows
+from jsc import inputs, rows, threads
 from jsc.certificates import api as certificates
 from jsc.encoder import api as encoder
 from jsc.encoder import iterate
@@ -219,7 +221,12 @@ def launch(
         fixed = attack, settings, rows.chunk_rows(x.shape[-1]), subject
         # Compiled afresh, because the function may close over values that have changed.
         return jax.jit(lambda *data: _over_rows(*fixed, *data))(x, key, more)[0]
-    result, fine = _over_rows_of_model(attack, settings, chunk_for(subject), subject, x, key, more)
+    batch, chunk = x.shape[:-1], chunk_for(subject)
+    if (count := threads.count((subject, x, key, more), math.prod(batch), chunk)) == 1:
+        result, fine = _over_rows_of_model(attack, settings, chunk, subject, x, key, more)
+    else:
+        plan, data = (attack, settings, jax.random.key_impl(key)), (x, _keys(key, batch), *more)
+        result, fine = threads.map_rows(_run, plan, _target(subject), data, batch, chunk, count)
     encoder.explain_failure(result, fine, subject, x, must_converge=True)
     return result
 
@@ -234,22 +241,32 @@ def _over_rows(
     more: tuple,
 ) -> tuple[Attack, Bool[Array, "*batch"]]:
     batch = x.shape[:-1]
-    x, more = jax.tree.map(lambda a: rows.flatten(a, batch), (x, more))
-    data = x, jax.random.key_data(jax.random.split(key, len(x))), *more
-
-    def run(target: Target, data: tuple) -> tuple[Attack, Array]:
-        keys = jax.random.wrap_key_data(data[1], impl=jax.random.key_impl(key))
-        return attack(*settings, target, data[0], keys, *data[2:])
-
+    data = jax.tree.map(lambda a: rows.flatten(a, batch), (x, _keys(key, batch), *more))
+    run = functools.partial(_run, (attack, settings, jax.random.key_impl(key)))
     if isinstance(subject, FunctionTarget):
         result = rows.in_chunks(
             lambda _, part: run(subject, part), (), jax.lax.stop_gradient(data), chunk
         )
     else:
-        setup = certificates.set_up(SOLVER, subject)
-        target = ModelTarget(setup, system_of(setup.engine.problem))
-        result = rows.map_rows(run, target, data, chunk)
+        result = rows.map_rows(run, _target(subject), data, chunk)
     return rows.unflatten(jax.lax.stop_gradient(result), batch)
 
 
 _over_rows_of_model = jax.jit(_over_rows, static_argnums=(0, 1, 2))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _keys(key: PRNGKeyArray, batch: tuple[int, ...]) -> Array:
+    """The data of one key for each signal."""
+    return jax.random.key_data(jax.random.split(key, math.prod(batch)).reshape(batch))
+
+
+@jax.jit
+def _target(classifier: Classifier) -> ModelTarget:
+    setup = certificates.set_up(SOLVER, classifier)
+    return ModelTarget(setup, system_of(setup.engine.problem))
+
+
+def _run(plan: tuple, target: Target, data: tuple) -> tuple[Attack, Bool[Array, " n"]]:
+    (attack, settings, impl), (x, keys, *more) = plan, data
+    return attack(*settings, target, x, jax.random.wrap_key_data(keys, impl=impl), *more)
