@@ -9,9 +9,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "Agg")
 gc.set_threshold(100_000)  # tracing makes many objects and little garbage
 
-# These spend their time compiling, and rounding is not their subject.
+# These spend their time compiling, and neither study rounding nor compare runs bit for bit.
 UNOPTIMIZED = {
-    *("attacks", "benchmarks", "checkpoint", "commands", "figures", "flax", "gap"),
+    *("attacks", "benchmarks", "figures", "flax", "gap"),
     *("generalization", "model", "rows", "sklearn", "smoothing", "step", "transformations"),
 }
 
