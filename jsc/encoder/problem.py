@@ -114,10 +114,8 @@ class Problem:
             product = self.correlate(self.synthesize(z))
         elif self.gram.ndim == 2:
             product = matmul(z, self.gram)
-        elif z.shape[1] <= 32:  # one matrix per row, from a working set
-            product = matmul(z[:, None], self.gram)[:, 0]
-        else:  # at these sizes JAX 0.12 runs the batched product four times slower than the sum
-            product = (self.gram * z[:, :, None]).sum(1)
+        else:  # one matrix per row, from a working set; with z on the left JAX 0.12 is slower
+            product = matmul(self.gram, z[:, :, None])[:, :, 0]
         return product + self.l2 * z
 
     def magnitude(self, c: Codes) -> Codes:
