@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import pooch
 
-from benchmarks import encoding, peers, report, robustness, training
+from benchmarks import blas, encoding, peers, report, robustness, training
 from benchmarks.measure import Row
 from benchmarks.workloads import NAMES, Workloads
 from experiments import common
@@ -56,7 +56,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def machine() -> str:
-    """The hardware and the versions of the packages that are timed."""
+    """The hardware, and the versions and BLAS kernels of the packages that are timed."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
@@ -64,7 +64,11 @@ def machine() -> str:
     if jax.default_backend() != "cpu":
         parts.append(jax.devices()[0].device_kind)
     versions = {f"{d.name} {d.version}" for d in metadata.distributions() if d.name in _PACKAGES}
-    return "; ".join([*parts, ", ".join(sorted(versions))])
+    parts.append(", ".join(sorted(versions)))
+    if peers.installed("spams"):
+        blas.import_spams()
+    parts += [f"{name} kernels in {package}" for package, name in sorted(blas.kernels().items())]
+    return "; ".join(parts)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from sklearn.decomposition import sparse_encode
 from sklearn.linear_model import Lasso
 
+from benchmarks import blas
 from benchmarks.accuracy import TOLERANCE
 from benchmarks.measure import compiled
 from benchmarks.workloads import Workload
@@ -60,16 +61,14 @@ def slow_peers() -> list[Peer]:
 
 def spams_lasso(workload: Workload) -> Solve:
     """``spams.lasso(X, D)`` on all cores, in float32, with its result left sparse."""
-    import spams
-
+    spams = blas.import_spams()
     options = {"D": np.asfortranarray(workload.dictionary), "lambda1": workload.lam}
     return lambda x: spams.lasso(x.T, numThreads=CORES, **options).T
 
 
 def spams_gram(workload: Workload) -> Solve:
     """``spams.lasso(X, Q=, q=)``, with ``q = DᵀX`` from one NumPy product."""
-    import spams
-
+    spams = blas.import_spams()
     dictionary = workload.dictionary
     options = {"Q": np.asfortranarray(dictionary.T @ dictionary), "lambda1": workload.lam}
     return lambda x: spams.lasso(x.T, q=(x @ dictionary).T, numThreads=CORES, **options).T

@@ -12,7 +12,7 @@ from jax import lax
 from sklearn.decomposition import MiniBatchDictionaryLearning
 
 import jsc
-from benchmarks import accuracy, peers
+from benchmarks import accuracy, blas, peers
 from benchmarks.measure import Row, compiled, race, timed
 from benchmarks.workloads import Workload, Workloads
 from jsc.training import State
@@ -151,8 +151,7 @@ def _objective(held_out: Workload, dictionary: np.ndarray) -> float:
 
 
 def _spams(workload: Workload) -> Learner:
-    import spams
-
+    spams = blas.import_spams()
     options = {"K": 256, "lambda1": workload.lam, "batchsize": _LEARN_BATCH, "verbose": False}
     so_far: dict[str, np.ndarray] = {}
 

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ pytest.importorskip("sklearn")
 pytest.importorskip("matplotlib")
 
 from benchmarks import __main__ as runner
-from benchmarks import accuracy, peers, training
+from benchmarks import accuracy, blas, peers, training
 from benchmarks.workloads import Workload
 
 RNG = np.random.default_rng(0)
@@ -34,6 +35,21 @@ def test_wrong_codes_fail_the_accuracy_check():
 def test_spams_is_given_the_same_problem(make):
     pytest.importorskip("spams")
     assert accuracy.kkt_residual(WORKLOAD, make(WORKLOAD)(X)) <= accuracy.TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("detected", "chosen", "expected"),
+    [("SkylakeX", None, "Haswell"), ("SkylakeX", "Zen", "Zen"), ("neoversen1", None, None)],
+)
+def test_spams_alone_is_told_which_kernels_suit_the_cpu(monkeypatch, detected, chosen, expected):
+    before = {"OPENBLAS_CORETYPE": chosen} if chosen else {}
+    environ = dict(before)
+    loader = SimpleNamespace(import_module=lambda _: environ.get("OPENBLAS_CORETYPE"))
+    monkeypatch.setattr(blas, "os", SimpleNamespace(environ=environ))
+    monkeypatch.setattr(blas, "importlib", loader)
+    monkeypatch.setattr(blas, "kernels", lambda: {"numpy": detected})
+    assert blas.import_spams() == expected
+    assert environ == before
 
 
 def test_pytorch_fista_reaches_the_tolerance():
