@@ -226,7 +226,8 @@ def launch(
         result, fine = _over_rows_of_model(attack, settings, chunk, subject, x, key, more)
     else:
         plan, data = (attack, settings, jax.random.key_impl(key)), (x, _keys(key, batch), *more)
-        result, fine = threads.map_rows(_run, plan, _target(subject), data, batch, chunk, count)
+        target = _target(subject, math.prod(batch))
+        result, fine = threads.map_rows(_run, plan, target, data, batch, chunk, count)
     encoder.explain_failure(result, fine, subject, x, must_converge=True)
     return result
 
@@ -248,7 +249,7 @@ def _over_rows(
             lambda _, part: run(subject, part), (), jax.lax.stop_gradient(data), chunk
         )
     else:
-        result = rows.map_rows(run, _target(subject), data, chunk)
+        result = rows.map_rows(run, subject, data, chunk, _target)
     return rows.unflatten(jax.lax.stop_gradient(result), batch)
 
 
@@ -261,10 +262,11 @@ def _keys(key: PRNGKeyArray, batch: tuple[int, ...]) -> Array:
     return jax.random.key_data(jax.random.split(key, math.prod(batch)).reshape(batch))
 
 
-@jax.jit
-def _target(classifier: Classifier) -> ModelTarget:
-    setup = certificates.set_up(SOLVER, classifier)
-    return ModelTarget(setup, system_of(setup.engine.problem))
+@functools.partial(jax.jit, static_argnums=1)
+def _target(classifier: Classifier, signals: int) -> ModelTarget:
+    solves = 10 * signals  # or more, nearly all of them warm
+    setup = certificates.set_up(SOLVER, classifier, solves, cold=False)
+    return ModelTarget(setup, system_of(setup.engine.problem, solves))
 
 
 def _run(plan: tuple, target: Target, data: tuple) -> tuple[Attack, Bool[Array, " n"]]:

@@ -107,10 +107,10 @@ class Setup(NamedTuple):
     gram_error: Float[Array, ""]
 
 
-def set_up(solver: Solver, classifier: Classifier, signals: int | None = None) -> Setup:
+def set_up(solver: Solver, classifier: Classifier, signals: int, cold: bool = True) -> Setup:
     """Prepare a classifier with a Gram matrix whose error is bounded."""
     problem, gram_error = rounding.with_accurate_gram(classifier.problem)
-    engine = iterate.build(solver, problem, signals)
+    engine = iterate.build(solver, problem, signals, cold)
     return Setup(engine, dataclasses.replace(classifier, problem=engine.problem), gram_error)
 
 

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from jsc import rows
-from jsc.encoder import iterate
+from jsc.encoder import iterate, working_set
 from jsc.encoder.iterate import Solution
 from jsc.encoder.problem import Problem, gram_matrix
 from jsc.encoder.solvers import Batch, Solver
@@ -43,7 +43,7 @@ def _implicit_jvp(solver: Solver, primals: tuple, tangents: tuple) -> tuple[Solu
     problem, x, init = primals
     solution = differentiable_solve(solver, problem, x, init)
     motion, dx = jax.tree.map(lambda t: None if isinstance(t, SymbolicZero) else t, tangents[:2])
-    system = system_of(problem)
+    system = system_of(problem, len(x))
     if len(x) > problem.atoms:  # so many signals that the Gram matrix's own change pays
         problem = system.problem
         motion = dataclasses.replace(motion, gram=_gram_change(problem, motion))
@@ -92,6 +92,7 @@ def _code_change(shared: tuple, chunk: tuple, dx: Float[Array, "n d"] | None) ->
             system,
             (support, right),
             rows.chunk_rows(problem.atoms),
+            lambda system, n: system._replace(problem=working_set.tabulated(system.problem, n)),
         )
 
     return lax.custom_linear_solve(

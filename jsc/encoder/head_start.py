@@ -8,13 +8,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, BFloat16, Bool, Float, Int
 
+from jsc.encoder.cholesky import inverse_root
 from jsc.encoder.problem import Problem, matmul
+from jsc.encoder.sketch import Sketch, sketch
 from jsc.encoder.solvers import Batch, Engine, Solver
 
 STEPS = 10
 """No head start takes more."""
 _RELAXATION = 1.7
-_PIVOTS = 64
+_SHIFT = 1.0  # ADMM's penalty, for unit atoms
+_SKETCH_SHIFT = 1.6  # atoms that crowd into a subspace want more
+
+Chain = tuple[BFloat16[Array, "_ _"], ...]
+"""Matrices to multiply by, in turn."""
 
 
 def pays(solver: Solver, problem: Problem, signals: int) -> bool:
@@ -22,25 +28,36 @@ def pays(solver: Solver, problem: Problem, signals: int) -> bool:
     return solver.max_steps > STEPS and signals >= max(min(problem.dictionary.shape) // 2, 512)
 
 
-def factorize(engine: Engine, orthogonal: Array | None) -> tuple[BFloat16[Array, "_ _"], ...]:
-    """The matrices that a step multiplies by, in turn.
+def factorize(engine: Engine, orthogonal: Array | None) -> tuple[Chain, Chain, Sketch | None]:
+    """What a step multiplies by; the same from a sketch; and that sketch.
 
     For `by_thresholding`, on nearly ``orthogonal`` atoms, that is ``G`` off its diagonal.
-    For `by_splitting` it is ``G·(G + diag G)⁻¹``, by way of the smaller of the two Gram matrices.
+    For `by_splitting` it is ``G·(G + shift·diag G)⁻¹``, by way of the smaller of the two Gram
+    matrices. Where the sketch suffices, that inverse is not computed.
     """
     problem, unit, gram = engine.problem, engine.unit, engine.problem.gram
     eye = jnp.eye(len(problem.dictionary if gram is None else gram), dtype=unit.dtype)
-    factors: tuple[Array, ...]
-    if gram is None:
-        atoms = problem.dictionary * unit
-        factors = problem.dictionary.T, matmul(_inverse(matmul(atoms, atoms.T) + eye), atoms) * unit
-    else:
-        factors = lax.cond(
-            orthogonal,
-            lambda: (gram * (1 - eye) * engine.give(),),
-            lambda: ((eye - _inverse(gram * unit * unit[:, None] + eye)) * unit / unit[:, None],),
-        )
-    return tuple(factor.astype(jnp.bfloat16) for factor in factors)
+
+    def squared(root: Float[Array, "k p"]) -> Chain:
+        """``rootᵀ·root`` for unit atoms. Unequal factors would magnify their rounding."""
+        return _rough((root / unit).T, root * unit)
+
+    def inverted() -> Chain:
+        if gram is None:
+            atoms = problem.dictionary * unit
+            return squared(matmul(inverse_root(matmul(atoms, atoms.T) + _SHIFT * eye), atoms))
+        root = inverse_root(gram * unit * unit[:, None] + _SHIFT * eye)
+        return _rough((eye - _SHIFT * matmul(root.T, root)) * unit / unit[:, None])
+
+    def plain() -> Chain:
+        if gram is None:  # never read
+            return squared(problem.dictionary)
+        return _rough(gram * (1 - eye) * engine.give())
+
+    if (thin := sketch(problem, unit, _SKETCH_SHIFT)) is None:
+        return inverted() if orthogonal is None else lax.cond(orthogonal, plain, inverted), (), None
+    spared = thin.suffices if orthogonal is None else thin.suffices | orthogonal
+    return lax.cond(spared, plain, inverted), squared(thin.root), thin
 
 
 def by_thresholding(
@@ -50,13 +67,13 @@ def by_thresholding(
 
     Returns what is left of ``b`` for each atom to explain on its own, and the number of steps.
     """
-    give = engine.give()
+    give, whole = engine.give(), engine.factors[0]
 
     def step(_: Array, overlap: Batch) -> Batch:
-        return _multiply(engine, engine.problem.shrink(give * b - overlap, give))
+        return _multiply(whole, engine.problem.shrink(give * b - overlap, give))
 
     # A step leaves about twice the largest overlap of the error. This many reach bfloat16's limit.
-    steps = jnp.log(5e-5) / jnp.log(2 * jnp.abs(engine.factors[0]).max().astype(b.dtype))
+    steps = jnp.log(5e-5) / jnp.log(2 * jnp.abs(whole[0]).max().astype(b.dtype))
     steps = orthogonal * jnp.clip(steps, 0, STEPS - 1).astype(jnp.int32)
     return b - lax.fori_loop(0, steps, step, jnp.zeros_like(b)) / give, steps
 
@@ -66,47 +83,38 @@ def by_splitting(engine: Engine, b: Batch) -> tuple[Batch, Batch]:
 
     These find nearly all of the support however coherent the atoms are.
     """
-    problem, give = engine.problem, engine.unit**2
+    problem, (whole, sketched, thin) = engine.problem, engine.factors
+    give = engine.unit**2 / (
+        _SHIFT if thin is None else jnp.where(thin.suffices, _SKETCH_SHIFT, _SHIFT)
+    )
+    damping = 1 + problem.l2 * give + (0 if thin is None else thin.missed / _SKETCH_SHIFT)
 
-    def code(v: Batch) -> Batch:
-        return problem.shrink(v, give) / (1 + problem.l2 * give)
+    def multiply(v: Batch) -> Batch:
+        if thin is None:
+            return _multiply(whole, v)
+        return lax.cond(thin.suffices, lambda: _multiply(sketched, v), lambda: _multiply(whole, v))
 
     def step(_: Array, v: Batch) -> Batch:
-        z = code(v)
-        return v + _RELAXATION * (ridge + z - v - _multiply(engine, 2 * z - v))
+        z = problem.shrink(v, give) / damping
+        return v + _RELAXATION * (ridge + z - v - multiply(2 * z - v))
 
-    ridge = give * b - _multiply(engine, give * b)
+    ridge = give * b - multiply(give * b)
     v = lax.fori_loop(1, STEPS, step, _RELAXATION * ridge)
-    v = jnp.where(jnp.isfinite(v), v, 0)
-    return code(v), (v - problem.shrink(v, give)) / give
+    # An inverse that rounding has ruined makes the steps diverge.
+    sane = ((v**2 - 1e4 * (give * b) ** 2) / give).sum(-1, keepdims=True) <= 0
+    v = jnp.where(sane, v, 0)
+    z = problem.shrink(v, give)
+    return z / damping, (v - z) / give
 
 
-def _multiply(engine: Engine, v: Batch) -> Batch:
-    for factor in engine.factors:
+def _rough(*matrices: Float[Array, "_ _"]) -> Chain:
+    return tuple(matrix.astype(jnp.bfloat16) for matrix in matrices)
+
+
+def _multiply(chain: Chain, v: Batch) -> Batch:
+    for factor in chain:
         rough = v.astype(factor.dtype)
         v = jnp.matmul(rough, factor, precision="highest", preferred_element_type="f4").astype(
             v.dtype
         )
     return v
-
-
-def _inverse(matrix: Float[Array, "k k"], pivots: int = _PIVOTS) -> Float[Array, "k k"]:
-    """Invert a symmetric matrix with eigenvalues of at least 1, by the sweep operator.
-
-    LAPACK takes several times as long, and its threads go on spinning afterwards.
-    """
-    k = len(matrix)
-    if k <= pivots:
-        return 1 / matrix if k == 1 else _inverse(matrix, 1)
-    index = jnp.arange(k + -k % pivots)
-
-    def sweep(i: Array, matrix: Array) -> Array:
-        band = lax.dynamic_slice_in_dim(matrix, i * pivots, pivots)
-        pivot = _inverse(lax.dynamic_slice_in_dim(band, i * pivots, pivots, 1))
-        band -= index == i * pivots + index[:pivots, None]
-        return matrix - matmul(band.T, matmul(pivot, band))
-
-    # Each sweep leaves 2 too much on the diagonal of its pivots, which no later sweep reads.
-    eye = jnp.eye(len(index), dtype=matrix.dtype)
-    swept = lax.fori_loop(0, len(index) // pivots, sweep, eye.at[:k, :k].set(matrix))
-    return (2 * eye - swept)[:k, :k]

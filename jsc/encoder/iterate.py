@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jsc import rows
-from jsc.encoder import head_start, queues, stepping
+from jsc.encoder import head_start, queues, stepping, working_set
 from jsc.encoder.problem import Problem, norm
 from jsc.encoder.solvers import Batch, Engine, Iterate, Solver
 from jsc.encoder.stepping import Goal, State, exact, live, measure, unfinished
@@ -33,20 +33,19 @@ class Solution(NamedTuple):
     converged: Bool[Array, "*batch"]
 
 
-def build(
-    solver: Solver, problem: Problem, signals: int | None = None, cold: bool = True
-) -> Engine:
+def build(solver: Solver, problem: Problem, signals: int, cold: bool = True) -> Engine:
     """Do the work that depends on the dictionary alone. An invalid problem gets NaN norms.
 
-    The number of ``signals``, where it is known, says how much of that work pays. They are ``cold``
-    if they come with no code to start from.
+    The number of ``signals`` says how much of that work pays. They are ``cold`` if they come with
+    no code to start from.
     """
-    signals = signals if solver.takes_shortcuts else None
-    if signals is None or signals > problem.atoms // 512:
-        problem = problem.prepared()
+    if not solver.takes_shortcuts:
+        problem, cold = problem.prepared(), False
+    elif signals > problem.atoms // 512:
+        problem = working_set.tabulated(problem.prepared(), signals)
     unit = jnp.where(problem.is_valid(), problem.inverse_norms(), jnp.nan)
     engine = Engine(problem, unit, solver.setup(problem, unit))
-    if signals and cold and head_start.pays(solver, problem, signals):
+    if cold and head_start.pays(solver, problem, signals):
         orthogonal = solver.opens_by_thresholding(engine)
         return engine._replace(factors=head_start.factorize(engine, orthogonal))
     return engine

@@ -67,6 +67,7 @@ class Problem:
     l2: Float[Array, ""]
     positive: bool = dataclasses.field(metadata={"static": True})
     gram: Float[Array, "p p"] | Float[Array, "n w w"] | None = None
+    table: Float[Array, "p p"] | None = None  # a Gram matrix too large to multiply by, for look-ups
 
     @property
     def atoms(self) -> int:

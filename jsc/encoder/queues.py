@@ -78,12 +78,12 @@ def finish(
             spare,
         )
 
-    def widely(row: _Row, task: Task, floor: Array, spare: Array) -> tuple[Batch, Array]:
+    def widely(row: _Row, task: Task, floor: Array, spare: Array) -> tuple[Batch, Batch, Array]:
         start = stepping.exact(engine, task.b, row.z, (), row.steps)
         end = until_suited(start, task, floor, wide_levels, spare)
-        return end.now.z, end.steps
+        return end.now.z, engine.problem.curvature(end.now.z), end.steps
 
-    def narrowly(row: _Row, task: Task, floor: Array, spare: Array) -> tuple[Batch, Array]:
+    def narrowly(row: _Row, task: Task, floor: Array, spare: Array) -> tuple[Batch, Batch, Array]:
         chosen = working_set.choose(engine, row.z, row.c, size)
         task = Task(chosen.pick(task.b), jnp.maximum(task.aim, floor / 3), task.last_step)
         start = stepping.exact(chosen.narrow(engine), task.b, chosen.pick(row.z), (), row.steps)
@@ -95,7 +95,8 @@ def finish(
             narrow_levels,
             spare,
         )
-        return chosen.place(row.z, end.now.z), end.steps
+        problem, z = engine.problem, end.now.z
+        return chosen.place(z, problem.atoms), chosen.curvature(problem, z), end.steps
 
     def serve(everyone: _Row) -> _Row:
         wide, narrow = (everyone.queue == jnp.array([[_WIDE], [_NARROW]])).sum(-1)
@@ -104,10 +105,10 @@ def finish(
 
         def visit(row: _Row, goal: Goal, real: Array) -> _Row:
             task, floor = plan(row.z, row.steps, goal, real)
-            z, steps = lax.cond(narrows, narrowly, widely, row, task, floor, spare)
+            z, pushed, steps = lax.cond(narrows, narrowly, widely, row, task, floor, spare)
             # A row that did not move still pays a step, so that the loop must end.
             paid = jnp.minimum(jnp.maximum(steps, row.steps + 1), solver.max_steps)
-            state = stepping.exact(engine, goal.b, z, (), paid)
+            state = stepping.measure(engine, Iterate(z, goal.b - pushed, ()), paid)
             # A row that was sent back early should not pass by a hair.
             pending = stepping.unfinished(solver, engine, state, Goal(goal.b, 0.95 * goal.tol))
             return enqueue(state, pending, suits(state, floor) & (steps > row.steps))

@@ -81,7 +81,7 @@ class Engine(NamedTuple):
     problem: Problem  # prepared
     unit: Float[Array, " p"]  # the inverse norms of the atoms
     setting: Array  # the result of `Solver.setup`
-    factors: tuple[Array, ...] = ()  # for a head start, where there are enough signals
+    factors: tuple[Any, ...] = ()  # for a head start, where there are enough signals
 
     def give(self) -> Float[Array, " p"]:
         """How far each atom's coefficient moves for a unit of correlation, on its own."""

@@ -21,9 +21,9 @@ class System(NamedTuple):
     coupling: Float[Array, ""]
 
 
-def system_of(problem: Problem) -> System:
-    """Do the work that depends on the dictionary alone."""
-    problem = problem.prepared()
+def system_of(problem: Problem, signals: int) -> System:
+    """Do the work that depends on the dictionary alone, and that so many ``signals`` repay."""
+    problem = working_set.tabulated(problem.prepared(), signals)
     return System(problem, problem.inverse_norms(), problem.overlap() + problem.l2)
 
 
@@ -55,7 +55,7 @@ def solve_on_support(
         chosen = working_set.gather(problem, unit, support, width)
         weight = chosen.pick(support) * chosen.unit * real[:, None]
         found = _conjugate_residuals(problem, chosen.gram, weight, chosen.pick(right), tol)
-        return chosen.place(jnp.zeros_like(right), found)
+        return chosen.place(found, problem.atoms)
 
     def widely(guess: Batch, done: Array) -> Batch:
         weight = jnp.where(support & ~done[:, None], unit, 0)

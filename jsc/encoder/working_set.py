@@ -17,6 +17,8 @@ from jsc import devices
 from jsc.encoder.problem import Problem, gram_matrix, matmul
 from jsc.encoder.solvers import Batch, Engine
 
+_TABLE_ENTRIES = 2**28
+
 
 class WorkingSet(NamedTuple):
     """Per signal, some atoms and their share of the problem."""
@@ -36,9 +38,23 @@ class WorkingSet(NamedTuple):
         """The entries of these atoms."""
         return jnp.take_along_axis(whole, self.atoms, -1, mode="promise_in_bounds")
 
-    def place(self, whole: Batch, part: Float[Array, "n w"]) -> Batch:
-        """``whole``, with the entries of these atoms replaced."""
-        return jnp.put_along_axis(whole, self.atoms, part, -1, inplace=False)
+    def place(self, part: Float[Array, "n w"], atoms: int) -> Batch:
+        """Undo `pick`, with zeros for the other ``atoms``."""
+        zeros = jnp.zeros((len(part), atoms), part.dtype)
+        return jnp.put_along_axis(zeros, self.atoms, part, -1, inplace=False)
+
+    def curvature(self, problem: Problem, part: Float[Array, "n w"]) -> Batch:
+        """`Problem.curvature` of `place`. A large Gram matrix is read at these atoms alone."""
+        table, z = _table(problem), self.place(part, problem.atoms)
+        if table is None or problem.atoms < 512:
+            return problem.curvature(z)
+
+        def add(total: Batch, some: tuple[Array, ...]) -> tuple[Batch, None]:
+            lines = (table.at[atom].get(mode="promise_in_bounds") for atom in some[0])
+            return total + sum(a * b[:, None] for a, b in zip(lines, some[1], strict=True)), None
+
+        groups = (a.T.reshape(-1, 8, len(part)) for a in (self.atoms, part))
+        return lax.scan(add, problem.l2 * z, tuple(groups))[0]
 
 
 def width(problem: Problem, snug: bool = False) -> int:
@@ -63,6 +79,19 @@ def block_rows(size: int) -> int:
     """How many working sets to hold at once: about a core's cache, if that makes enough rows."""
     least = 64 if devices.cores_each() < 2 else 128
     return min(max(2**18 // size**2, least), 160, 2**22 // size**2)
+
+
+def tabulated(problem: Problem, signals: int) -> Problem:
+    """With a table, if that costs less than multiplying out each signal's own atoms."""
+    most = min(2 * signals * width(problem) ** 2, _TABLE_ENTRIES)
+    if problem.gram is None and problem.table is None and problem.atoms**2 <= most:
+        return dataclasses.replace(problem, table=gram_matrix(problem.dictionary))
+    return problem
+
+
+def _table(problem: Problem) -> Float[Array, "p p"] | None:
+    """The Gram matrix, if there is one that 32 bits can index."""
+    return problem.table if problem.gram is None or problem.atoms**2 >= 2**31 else problem.gram
 
 
 def choose(engine: Engine, z: Batch, c: Batch, size: int) -> WorkingSet:
@@ -111,12 +140,10 @@ def _first_indices(inside: Bool[Array, "n p"], size: int) -> UInt[Array, "n size
 
 
 def _grams(problem: Problem, atoms: UInt[Array, "n w"]) -> Float[Array, "n w w"]:
-    """Look the products up in the Gram matrix, unless making that would cost more."""
-    entries = problem.atoms**2
-    if entries >= 2**31 or (problem.gram is None and entries > atoms.size * atoms.shape[1]):
+    """Look the products up if possible."""
+    if (gram := _table(problem)) is None:
         chosen = problem.dictionary.T[atoms]
         return matmul(chosen, chosen.mT)
-    gram = gram_matrix(problem.dictionary) if problem.gram is None else problem.gram
     # Left alone, XLA flattens this lookup and takes up to five times as long. A slice stops that.
     atoms = jnp.pad(atoms, [(0, 1), (0, 0)])
     pairs = atoms[:, :, None] * problem.atoms + atoms[:, None]

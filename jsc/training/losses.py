@@ -138,7 +138,7 @@ def certified_margins(
         found = rows.unflatten(found, rival.shape)
         return base.code, found.code, rival, base.converged & found.converged.all(-1)
 
-    shared = iterate.build(solver, problem), classifier
+    shared = iterate.build(solver, problem, len(x) * (1 + rivals), cold=False), classifier
     chunk = max(rows.chunk_rows(problem.atoms) // rivals, 1)
     z, tilted, rival, fine = rows.map_rows(minimise, shared, (x, y, t), chunk)
     fine &= problem.is_valid() & jnp.isfinite(radius) & (radius >= 0)

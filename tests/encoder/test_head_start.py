@@ -1,27 +1,37 @@
 """The rough steps that large batches begin with: they must help, and nothing may rest on them."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jsc
-from jsc.encoder import head_start, iterate
+from jsc.encoder import cholesky, head_start, iterate
 from jsc.encoder.problem import pose
 from tests.problems import kkt_residual, unit_columns, unit_rows
 
 SOLVER = jsc.ActiveSetCG()
+SHAPES = {
+    "orthogonal": (30, 24),
+    "coherent": (30, 24),
+    "overcomplete": (10, 24),
+    # These are large enough for a sketch.
+    "crowded": (270, 512),
+    "crowded, overcomplete": (256, 520),
+    "spread": (270, 512),
+}
 build = jax.jit(iterate.build, static_argnums=(0, 2))
 solve = jax.jit(iterate.solve_signals, static_argnums=0)
 
 
 def posed(kind):
     """Atoms of unequal length, each with a weight of its own, and an elastic net."""
-    rng, d = np.random.default_rng(0), 10 if kind == "overcomplete" else 30
-    atoms = unit_columns(rng, d, 24) + 0.7 * unit_columns(rng, d, 1)
+    rng, (d, p) = np.random.default_rng(0), SHAPES[kind]
+    atoms = unit_columns(rng, d, p) + 0.7 * unit_columns(rng, d, 1)
     if kind == "orthogonal":
         atoms = np.linalg.qr(atoms)[0] + 0.02 * atoms
-    length = rng.uniform(0.5, 2, 24).astype("f4")
+    if kind.startswith("crowded"):
+        atoms[60:] *= 0.01
+    length = rng.uniform(0.5, 2, p).astype("f4")
     atoms = atoms / np.linalg.norm(atoms, axis=0) * length
     return pose(atoms, unit_rows(rng, 512, d), 0.1 * length, 0.02, False)
 
@@ -30,7 +40,7 @@ def worst_residual(problem, x, z):
     return kkt_residual(problem.dictionary, x, problem.lam, z, l2=problem.l2).max()
 
 
-@pytest.mark.parametrize("kind", ["orthogonal", "coherent", "overcomplete"])
+@pytest.mark.parametrize("kind", SHAPES)
 def test_the_rough_steps_lead_to_the_solution(kind, monkeypatch):
     problem, x = posed(kind)
     engine, b = build(SOLVER, problem, len(x)), problem.correlate(x)
@@ -42,15 +52,19 @@ def test_the_rough_steps_lead_to_the_solution(kind, monkeypatch):
         monkeypatch.setattr(head_start, "STEPS", 100)
         rough, _ = head_start.by_splitting(engine, b)
     error = np.linalg.norm(rough - found.code) / np.linalg.norm(found.code)
-    assert error < (1e-3 if kind == "orthogonal" else 0.02)
+    sketch, crowded = engine.factors[-1], kind.startswith("crowded")
+    assert bool(sketch and sketch.suffices) == crowded
+    # These are the limits that bfloat16 sets.
+    assert error < (1e-3 if kind == "orthogonal" else 0.1 if crowded else 0.02)
 
 
-@pytest.mark.parametrize("kind", ["orthogonal", "coherent", "overcomplete"])
-@pytest.mark.parametrize("factor", [0.0, -0.5, np.nan])
+@pytest.mark.parametrize("kind", ["orthogonal", "coherent", "overcomplete", "crowded"])
+@pytest.mark.parametrize("factor", [0.0, -0.5, 3.0, 30.0, np.nan])
 def test_a_wrong_head_start_changes_no_result(kind, factor):
     problem, x = posed(kind)
     engine = build(SOLVER, problem, len(x))
-    wrong = engine._replace(factors=tuple(factor * f for f in engine.factors))
+    *matrices, sketch = engine.factors
+    wrong = engine._replace(factors=(*jax.tree.map(lambda m: factor * m, matrices), sketch))
     found = solve(SOLVER, wrong, x)
     assert found.converged.all() and worst_residual(problem, x, found.code) < 2e-5
 
@@ -68,8 +82,8 @@ def test_invalid_empty_and_scaled_rows_keep_to_themselves():
 
 
 @pytest.mark.parametrize("k", [1, 64, 150])
-def test_the_inverse_is_numpys(k):
+def test_the_inverse_root_is_numpys(k):
     atoms = unit_columns(np.random.default_rng(k), 20, k) + 0.2
     matrix = atoms.T @ atoms + np.eye(k, dtype="f4")
-    found = jax.jit(head_start._inverse)(jnp.asarray(matrix))
-    np.testing.assert_allclose(found, np.linalg.inv(matrix.astype(float)), atol=1e-4)
+    root = jax.jit(cholesky.inverse_root)(matrix)
+    np.testing.assert_allclose(root, np.linalg.inv(np.linalg.cholesky(matrix)), atol=1e-4)

@@ -26,9 +26,9 @@ def blocks_solved(monkeypatch):
 
 
 # The products come from a Gram matrix that is stored, one that is made for them, and the atoms.
-# The largest batch gets a head start.
+# The largest batch gets a head start, and its stopping test reads a part of the Gram matrix.
 @pytest.mark.parametrize(
-    ("d", "p", "n", "positive"), [(170, 320, 300, False), (64, 250, 600, True), (64, 300, 9, False)]
+    ("d", "p", "n", "positive"), [(170, 320, 300, False), (64, 512, 600, True), (64, 300, 9, False)]
 )
 def test_codes_are_optimal_on_the_whole_dictionary(blocks_solved, d, p, n, positive):
     rng = np.random.default_rng(p)
