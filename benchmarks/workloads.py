@@ -68,11 +68,7 @@ class Workloads:
     @functools.cached_property
     def patches(self) -> tuple[np.ndarray, np.ndarray]:
         """Grey 8 × 8 patches of scikit-learn's two photographs, to train on and to encode."""
-        found = [
-            extract_patches_2d(photo.mean(-1), (8, 8), max_patches=25_000, random_state=self.seed)
-            for photo in load_sample_images().images
-        ]
-        x = _signals(np.random.default_rng(self.seed).permutation(np.concatenate(found)))
+        x = self._patches([photo.mean(-1) for photo in load_sample_images().images], 8, 25_000)
         return x[10_000:], x[:10_000]
 
     @functools.cached_property
@@ -115,6 +111,19 @@ class Workloads:
         yield Workload("uniform, positive", _unit(rng.random((128, 200))), x, 0.02)
         cosines = fft.dct(np.eye(16), axis=1)[:8]
         yield Workload("cosines", _unit(np.kron(cosines, cosines)), self.patches[1][:n], 0.05)
+        colour = self._patches(load_sample_images().images, 16, 6000)
+        for name, train, x, atoms, lam in (
+            ("large MNIST", self.mnist.x_train[:10_000], self.mnist.x_test, 2048, 0.1),
+            ("colour patches", colour[2000:], colour, 1024, 0.05),
+        ):
+            yield Workload(name, np.asarray(self._learn(name, train, atoms, lam)), x[:n], lam)
+
+    def _patches(self, photos: list[np.ndarray], side: int, each: int) -> np.ndarray:
+        found = [
+            extract_patches_2d(photo, (side, side), max_patches=each, random_state=self.seed)
+            for photo in photos
+        ]
+        return _signals(np.random.default_rng(self.seed).permutation(np.concatenate(found)))
 
     def _build(self, name: str) -> Workload | None:
         x: np.ndarray | jax.Array

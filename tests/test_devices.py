@@ -20,6 +20,9 @@ Y, KEY = np.arange(8) % 3, jax.random.key(0)
 FUNCTIONS = {
     "encode": lambda model, x: jsc.encode(model.dictionary, x, model.lam),
     "head start": lambda model, x: jsc.encode(model.dictionary, x.repeat(64, 0), model.lam),
+    "sketch": lambda model, x: jsc.encode(
+        model.dictionary.repeat(32, 0).repeat(32, 1), x.repeat(64, 0).repeat(32, 1), model.lam
+    ),
     "encoder_gap": lambda model, x: jsc.encoder_gap(model.dictionary, x, model.lam),
     "certify": jsc.certify,
     "paper": functools.partial(jsc.certify, method="paper"),
@@ -49,7 +52,7 @@ def test_lowers_for_accelerators_in_full_float32(name):
     assert all(set(p.params["precision"]) == {jax.lax.Precision.HIGHEST} for p in found)
     # test_head_start.py shows that no result rests on these.
     rough = any(p.invars[0].aval.dtype == "bfloat16" for p in found)
-    assert rough == (name in ("head start", "smooth"))
+    assert rough == (name in ("head start", "sketch", "smooth"))
     assert "f64" not in text.split("#loc")[0] and "xf64>" not in text
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from jsc.encoder.problem import matmul
 
-_PIVOTS = 64
+_PIVOTS = 32
 
 
 def inverse_root(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:

@@ -4,6 +4,8 @@ Each step is one product that all signals share, and a threshold. The result is 
 starts: it affects speed, and no convergence flag or certificate rests on it.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, BFloat16, Bool, Float, Int
@@ -70,7 +72,7 @@ def by_thresholding(
     give, whole = engine.give(), engine.factors[0]
 
     def step(_: Array, overlap: Batch) -> Batch:
-        return _multiply(whole, engine.problem.shrink(give * b - overlap, give))
+        return _multiply(whole, engine.problem.shrink(give * b - overlap, give)).astype(b.dtype)
 
     # A step leaves about twice the largest overlap of the error. This many reach bfloat16's limit.
     steps = jnp.log(5e-5) / jnp.log(2 * jnp.abs(whole[0]).max().astype(b.dtype))
@@ -92,7 +94,8 @@ def by_splitting(engine: Engine, b: Batch) -> tuple[Batch, Batch]:
     def multiply(v: Batch) -> Batch:
         if thin is None:
             return _multiply(whole, v)
-        return lax.cond(thin.suffices, lambda: _multiply(sketched, v), lambda: _multiply(whole, v))
+        branches = (functools.partial(_multiply, chain) for chain in (sketched, whole))
+        return lax.cond(thin.suffices, *branches, *_rough(v))
 
     def step(_: Array, v: Batch) -> Batch:
         z = problem.shrink(v, give) / damping
@@ -113,8 +116,5 @@ def _rough(*matrices: Float[Array, "_ _"]) -> Chain:
 
 def _multiply(chain: Chain, v: Batch) -> Batch:
     for factor in chain:
-        rough = v.astype(factor.dtype)
-        v = jnp.matmul(rough, factor, precision="highest", preferred_element_type="f4").astype(
-            v.dtype
-        )
+        v = jnp.matmul(*_rough(v), factor, precision="highest", preferred_element_type="f4")
     return v

@@ -29,7 +29,7 @@ def sketch(problem: Problem, unit: Float[Array, " p"], shift: float) -> Sketch |
     d, p = problem.dictionary.shape
     if min(p, 2 * d) < 512:
         return None
-    rank = round(3 / 16 * min(p, 2 * d) / 64) * 64
+    rank = round(6 * min(d, p) ** 0.5 / 32) * 32
     problem = dataclasses.replace(problem, l2=jnp.zeros_like(problem.l2))
 
     def with_product(root: Array) -> tuple[Array, Array]:
