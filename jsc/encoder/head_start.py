@@ -116,5 +116,6 @@ def _rough(*matrices: Float[Array, "_ _"]) -> Chain:
 
 def _multiply(chain: Chain, v: Batch) -> Batch:
     for factor in chain:
-        v = jnp.matmul(*_rough(v), factor, precision="highest", preferred_element_type="f4")
+        rough = v.astype(factor.dtype)
+        v = jnp.matmul(rough, factor, precision="highest", preferred_element_type="f4")
     return v
