@@ -119,12 +119,13 @@ def first_call(workloads: Workloads) -> Iterator[Row]:
 
 
 def cores(workloads: Workloads) -> Iterator[Row]:
-    """Signals per second: plain, under jit, and sharded over one CPU device per core."""
+    """Signals per second: plain, under jit, sharded over a CPU device per core, and for x @ D."""
     for name, dictionary, x, lam in workloads:
         calls = (make(jsc.encode, dictionary, x, lam) for make in (plain, compiled))
-        (eager, _), (jitted, _) = race(*calls, budget=1)
-        row = {"workload": name, "plain": len(x) / eager, "jit": len(x) / jitted}
-        yield row | fresh.run(fresh.per_core, peers.CORES, dictionary, x, lam)
+        times = race(*calls, compiled(jnp.matmul, x, dictionary), budget=1)
+        eager, jitted, product = (len(x) / seconds for seconds, _ in times)
+        sharded = fresh.run(fresh.per_core, peers.CORES, dictionary, x, lam)
+        yield {"workload": name, "plain": eager, "jit": jitted, **sharded, "x @ D alone": product}
 
 
 def _shortened(workload: Workload) -> Workload:
