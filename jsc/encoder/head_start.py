@@ -86,9 +86,8 @@ def by_splitting(engine: Engine, b: Batch) -> tuple[Batch, Batch]:
     These find nearly all of the support however coherent the atoms are.
     """
     problem, (whole, sketched, thin) = engine.problem, engine.factors
-    give = engine.unit**2 / (
-        _SHIFT if thin is None else jnp.where(thin.suffices, _SKETCH_SHIFT, _SHIFT)
-    )
+    shift = _SHIFT if thin is None else jnp.where(thin.suffices, _SKETCH_SHIFT, _SHIFT)
+    give = engine.unit**2 / shift
     damping = 1 + problem.l2 * give + (0 if thin is None else thin.missed / _SKETCH_SHIFT)
 
     def multiply(v: Batch) -> Batch:

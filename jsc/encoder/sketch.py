@@ -47,5 +47,5 @@ def sketch(problem: Problem, unit: Float[Array, " p"], shift: float) -> Sketch |
     hopeful = (pushed**2).sum() > _ENOUGH**2 * p
     root, pushed = lax.fori_loop(0, 2 * hopeful, refine, (root, pushed))
     missed = (problem.atom_norms() * unit) ** 2 - (root * (pushed + shift * root)).sum(0)
-    suffices = jnp.abs(missed).mean() < 1 - _ENOUGH
+    suffices = hopeful & (jnp.abs(missed).mean() < 1 - _ENOUGH)
     return Sketch(root, jnp.where(suffices, jnp.maximum(missed, 0), 0), suffices)

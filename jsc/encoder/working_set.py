@@ -17,7 +17,7 @@ from jsc import devices
 from jsc.encoder.problem import Problem, gram_matrix, matmul
 from jsc.encoder.solvers import Batch, Engine
 
-_TABLE_ENTRIES = 2**28
+_TABLE_ENTRIES = 2**28  # 1 GB in float32
 
 
 class WorkingSet(NamedTuple):
