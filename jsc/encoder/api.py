@@ -95,7 +95,7 @@ def choose(solver: Solver | None) -> Solver:
 
 def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None = None) -> Solution:
     """`lasso` for posed arguments, with no checks."""
-    batch, chunk = x.shape[:-1], rows.chunk_rows(problem.atoms)
+    batch, chunk = x.shape[:-1], iterate.chunk_rows(problem)
     if (count := threads.count((problem, x, init), math.prod(batch), chunk)) == 1:
         return _solutions(solver, problem, x, init)
     engine = _build(solver, problem, math.prod(batch), init is None)

@@ -34,7 +34,7 @@ def differentiable_solve(
         functools.partial(iterate.solve_chunk, solver),
         problem,
         (x, init),
-        rows.chunk_rows(problem.atoms),
+        iterate.chunk_rows(problem),
         lambda problem, n: iterate.build(solver, problem, n, init is None),
     )
 

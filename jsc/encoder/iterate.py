@@ -51,6 +51,11 @@ def build(solver: Solver, problem: Problem, signals: int, cold: bool = True) -> 
     return engine
 
 
+def chunk_rows(problem: Problem) -> int:
+    """How many signals to solve at once. A chunk holds them once, beside many arrays of codes."""
+    return rows.chunk_rows(problem.atoms + len(problem.dictionary) // 16)
+
+
 def solve_signals(
     solver: Solver, engine: Engine, x: Float[Array, "n d"], init: Batch | None = None
 ) -> Solution:
