@@ -12,14 +12,12 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
 Tree = TypeVar("Tree")
-sharers = jax.make_user_context(1)
-"""How many programs will run side by side on each device, while one of them is compiled."""
 
 
-def cores_each() -> float:
-    """How many of this process's CPU cores each running program has to itself."""
+def cores_each() -> int:
+    """How many of this process's CPU cores each device has to itself."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return max((cores or 1) / jax.local_device_count() / sharers.value, 1)
+    return max((cores or 1) // jax.local_device_count(), 1)
 
 
 def _mesh(tree: PyTree) -> Any:

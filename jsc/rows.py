@@ -154,9 +154,8 @@ def until_done(
     state: State,
     rows: PyTree,
     levels: int = 3,
-    spare: Array | int = 0,
 ) -> State:
-    """Repeat ``state = step(state, rows)`` until at most ``spare`` rows are ``live``.
+    """Repeat ``state = step(state, rows)`` until no row is ``live``.
 
     Once all but an eighth of the rows are done, the rest carry on in a smaller batch, so a slow
     row does not hold up the others. Each of the ``levels`` sizes compiles ``step`` again.
@@ -164,29 +163,12 @@ def until_done(
     """
     few = count(state) // 8
     few = few if few >= 16 and levels > 1 else 0
-    enough = jnp.maximum(few, spare)
-    state = lax.while_loop(lambda s: live(s, rows).sum() > enough, lambda s: step(s, rows), state)
+    state = lax.while_loop(lambda s: live(s, rows).sum() > few, lambda s: step(s, rows), state)
     if not few:
         return state
     _, index = _first(live(state, rows), few)
-    rest = until_done(step, live, take(state, index), take(rows, index), levels - 1, spare)
+    rest = until_done(step, live, take(state, index), take(rows, index), levels - 1)
     return _put(state, index, rest)
-
-
-def update_block(
-    function: Callable[[State, Any, Bool[Array, " block"]], State],
-    chosen: Bool[Array, " n"],
-    state: State,
-    rows: PyTree,
-    block: int,
-) -> State:
-    """``function(state, rows, real)`` in the first ``block`` of the ``chosen`` rows.
-
-    Rows that are not ``real`` only fill up the block, and their results are dropped.
-    """
-    real, index = _first(chosen, block)
-    new = function(*take((state, rows), index), real)
-    return _put(state, jnp.where(real, index, len(chosen)), new)
 
 
 def update(
@@ -196,17 +178,18 @@ def update(
     rows: PyTree,
     block: int,
 ) -> State:
-    """`update_block` in all of the ``chosen`` rows."""
+    """``function(state, rows, real)`` in the ``chosen`` rows, at most ``block`` at a time.
+
+    Rows that are not ``real`` only fill up a block, and their results are dropped.
+    """
     block = even_size(len(chosen), block)
 
-    def once(pair: tuple[State, Array], rows: PyTree, real: Array) -> tuple[State, Array]:
-        return function(pair[0], rows, real), jnp.zeros_like(real)
+    def once(pair: tuple[State, Array]) -> tuple[State, Array]:
+        real, index = _first(pair[1], block)
+        new = function(*take((pair[0], rows), index), real)
+        return _put(pair, jnp.where(real, index, len(chosen)), (new, jnp.zeros_like(real)))
 
-    return lax.while_loop(
-        lambda pair: pair[1].any(),
-        lambda pair: update_block(once, pair[1], pair, rows, block),
-        (state, chosen),
-    )[0]
+    return lax.while_loop(lambda pair: pair[1].any(), once, (state, chosen))[0]
 
 
 def _first(mask: Bool[Array, " n"], k: int) -> tuple[Bool[Array, " k"], UInt[Array, " k"]]:

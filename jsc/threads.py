@@ -1,7 +1,7 @@
 """Give each CPU core its own rows, in a call outside any JAX transformation.
 
-Within one program XLA shares each large operation among the cores, and runs the small ones on a
-single core. Programs launched from different threads run side by side, each in its core's cache.
+Within one program XLA shares each large operation among the cores, and runs small ones and kernels
+on one core. Programs launched from different threads run side by side, each in its core's cache.
 """
 
 import functools
@@ -33,7 +33,7 @@ def count(args: PyTree, n: int, chunk: int) -> int:
         jax.typeof(array).sharding.mesh.empty and array.devices() == {jax.local_devices()[0]}
         for array in arrays
     )
-    return min(wanted, int(devices.cores_each())) if plain else 1
+    return min(wanted, devices.cores_each()) if plain else 1
 
 
 def map_rows(
@@ -53,7 +53,7 @@ def map_rows(
 
     def launch(first: int) -> Any:
         start = min(first, n - size)  # the last part overlaps, so there is one shape to compile
-        with jax.enable_x64(x64), devices.sharers(threads):
+        with jax.enable_x64(x64):
             part = _run(
                 function, settings, chunk, shared, rows.take(data, slice(start, start + size))
             )
@@ -64,7 +64,7 @@ def map_rows(
             results[i][first : start + size] = leaf[first - start :]
         return tree
 
-    *_, tree = _pool(int(devices.cores_each())).map(launch, range(0, n, size))
+    *_, tree = _pool(devices.cores_each()).map(launch, range(0, n, size))
     return jax.device_put(rows.unflatten(tree.unflatten(results.values()), batch))
 
 

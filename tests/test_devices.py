@@ -43,7 +43,7 @@ def products(jaxpr):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_lowers_for_accelerators_in_full_float32(name):
+def test_lowers_for_accelerators_in_full_float32(name, without_kernels):
     function = jax.jit(FUNCTIONS[name])
     with jax.default_matmul_precision("bfloat16"):
         found = list(products(function.trace(MODEL, X).jaxpr.jaxpr))

@@ -126,7 +126,7 @@ def _steepness(
     target: ModelTarget, c: Batch, y: Labels, radius: Float[Array, " n"]
 ) -> Float[Array, "n K"]:
     """Roughly how fast each margin can fall: the norm of its weights on the atoms within reach."""
-    (problem, unit, _), classifier = target.system, target.setup.classifier
+    (problem, unit), classifier = target.system, target.setup.classifier
     slack = (problem.lam - problem.magnitude(c)) * unit
     share = (jnp.fmin(jnp.fmax(1 - slack / radius[:, None], 0.03), 1) * unit) ** 2
     weights = classifier.weights - classifier.weights.mean(-1, keepdims=True)

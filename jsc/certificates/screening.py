@@ -18,7 +18,7 @@ def first_tilt(
 ) -> Float[Array, " n"]:
     """The ``t`` at which each margin would reach zero if the atoms were orthogonal."""
     problem, unit = engine.problem, engine.unit
-    give = engine.give()
+    give = engine.give
     point, margin = z / give + c, jnp.maximum(margin, 0)
 
     def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:

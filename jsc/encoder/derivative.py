@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from jsc import rows
-from jsc.encoder import iterate, working_set
+from jsc.encoder import iterate
 from jsc.encoder.iterate import Solution
 from jsc.encoder.problem import Problem, gram_matrix
 from jsc.encoder.solvers import Batch, Solver
@@ -92,7 +92,7 @@ def _code_change(shared: tuple, chunk: tuple, dx: Float[Array, "n d"] | None) ->
             system,
             (support, right),
             rows.chunk_rows(problem.atoms),
-            lambda system, n: system._replace(problem=working_set.tabulated(system.problem, n)),
+            lambda system, n: system._replace(problem=system.problem.tabulated(n)),
         )
 
     return lax.custom_linear_solve(

@@ -15,7 +15,7 @@ from jsc.encoder.problem import Problem, matmul
 from jsc.encoder.sketch import sketch
 from jsc.encoder.solvers import Batch, Chain, Engine, Factors, Solver
 
-STEPS = 10
+STEPS = 8
 """No head start takes more."""
 _RELAXATION = 1.7
 _SHIFT = 1.0  # ADMM's penalty, for unit atoms
@@ -51,7 +51,7 @@ def factorize(engine: Engine, orthogonal: Array | None) -> Factors:
     def plain() -> Chain:
         if gram is None:  # never read
             return squared(problem.dictionary)
-        return _rough(gram * (1 - eye) * engine.give())
+        return _rough(gram * (1 - eye) * engine.give)
 
     if (thin := sketch(problem, unit, _SKETCH_SHIFT)) is None:
         return Factors(inverted() if orthogonal is None else lax.cond(orthogonal, plain, inverted))
@@ -66,7 +66,7 @@ def by_thresholding(
 
     Returns what is left of ``b`` for each atom to explain on its own, and the number of steps.
     """
-    give, whole = engine.give(), factors.whole
+    give, whole = engine.give, factors.whole
 
     def step(_: Array, overlap: Batch) -> Batch:
         return _multiply(whole, engine.problem.shrink(give * b - overlap, give)).astype(b.dtype)
@@ -77,10 +77,10 @@ def by_thresholding(
     return b - lax.fori_loop(0, steps, step, jnp.zeros_like(b)) / give, steps
 
 
-def by_splitting(engine: Engine, factors: Factors, b: Batch) -> tuple[Batch, Batch]:
-    """A code, and an estimate of the correlations at the solution, from `STEPS` of ADMM.
+def by_splitting(engine: Engine, factors: Factors, b: Batch) -> Batch:
+    """An estimate of ``c + diag(G)·z`` at the solution, from `STEPS` of ADMM.
 
-    These find nearly all of the support however coherent the atoms are.
+    `Engine.threshold` makes it a code, with most of the support however coherent the atoms are.
     """
     problem, (whole, sketched, thin) = engine.problem, factors
     shift = _SHIFT if thin is None else jnp.where(thin.suffices, _SKETCH_SHIFT, _SHIFT)
@@ -103,7 +103,7 @@ def by_splitting(engine: Engine, factors: Factors, b: Batch) -> tuple[Batch, Bat
     sane = ((v**2 - 1e4 * (give * b) ** 2) / give).sum(-1, keepdims=True) <= 0
     v = jnp.where(sane, v, 0)
     z = problem.shrink(v, give)
-    return z / damping, (v - z) / give
+    return z / damping / engine.give + (v - z) / give
 
 
 def _rough(*matrices: Float[Array, "_ _"]) -> Chain:

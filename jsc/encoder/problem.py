@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jsc import inputs
+from jsc import inputs, kernels
 from jsc.inputs import ArrayLike
 
 Codes = Float[Array, "*batch p"]
 Signals = Float[Array, "*batch d"]
 NEARLY_ORTHOGONAL = 0.1
 """Below this overlap, plain fixed-point steps gain about as much as conjugate ones, for less."""
+_TABLE_ENTRIES = 2**28  # 1 GB in float32
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -66,7 +67,7 @@ class Problem:
     lam: Float[Array, "*p"]
     l2: Float[Array, ""]
     positive: bool = dataclasses.field(metadata={"static": True})
-    gram: Float[Array, "p p"] | Float[Array, "n w w"] | None = None
+    gram: Float[Array, "p p"] | None = None
     table: Float[Array, "p p"] | None = None  # a Gram matrix too large to multiply by, for look-ups
 
     @property
@@ -78,6 +79,20 @@ class Problem:
     def wants_gram(self) -> bool:
         """Whether one product with the Gram matrix is cheaper than two with ``D``."""
         return self.atoms < 2 * len(self.dictionary)
+
+    @property
+    def products(self) -> Float[Array, "p p"] | None:
+        """The Gram matrix, if there is one to look products up in."""
+        return self.table if self.gram is None else self.gram
+
+    def tabulated(self, signals: int) -> Self:
+        """`prepared`, and on a CPU with a table, if so many ``signals`` repay that."""
+        if signals <= self.atoms // 128:
+            return self
+        problem = self.prepared()
+        if problem.products is None and kernels.available() and self.atoms**2 <= _TABLE_ENTRIES:
+            return dataclasses.replace(problem, table=gram_matrix(self.dictionary))
+        return problem
 
     def prepared(self) -> Self:
         """With the Gram matrix, if it pays and is not there yet."""
@@ -101,6 +116,13 @@ class Problem:
             return jnp.ones((), unit.dtype)
         return off_diagonal(self.gram * unit * unit[:, None]).max()
 
+    def crowding(self) -> Float[Array, ""]:
+        """The mean squared cosine between two atoms; taken as 1 where there is no Gram matrix."""
+        unit = self.inverse_norms()
+        if self.products is None:
+            return jnp.ones((), unit.dtype)
+        return (off_diagonal(self.products * unit * unit[:, None]) ** 2).mean()
+
     def correlate(self, x: Signals) -> Codes:
         """``Dᵀx``."""
         return matmul(x, self.dictionary)
@@ -112,16 +134,16 @@ class Problem:
     def curvature(self, z: Codes) -> Codes:
         """``(DᵀD + l2·I)z``."""
         if self.gram is None:
-            product = self.correlate(self.synthesize(z))
-        elif self.gram.ndim == 2:
-            product = matmul(z, self.gram)
-        else:  # one matrix per row, from a working set; with z on the left JAX 0.12 is slower
-            product = matmul(self.gram, z[:, :, None])[:, :, 0]
-        return product + self.l2 * z
+            return self.correlate(self.synthesize(z)) + self.l2 * z
+        return matmul(z, self.gram) + self.l2 * z
 
     def magnitude(self, c: Codes) -> Codes:
         """The side of ``c`` that optimality holds at or below ``lam``."""
         return c if self.positive else jnp.abs(c)
+
+    def usable(self, z: Codes) -> Codes:
+        """``z``, with zeros for entries that are not finite or break the sign constraint."""
+        return jnp.where(jnp.isfinite(z) & (self.magnitude(z) > 0), z, 0)
 
     def shrink(self, c: Codes, step: Array | float = 1.0) -> Codes:
         """The proximal map of ``step`` times the ℓ1 penalty: soft thresholding."""

@@ -1,6 +1,6 @@
 """The update rules. Each takes one product with the Gram matrix per step.
 
-`jsc.encoder.iterate` owns the loops, `jsc.encoder.stepping` the stopping test, and
+`jsc.encoder.together` owns the loops, `jsc.encoder.stepping` the stopping test, and
 `jsc.encoder.derivative` knows no solver, so a new solver is `setup`, `start` and `step`.
 """
 
@@ -49,7 +49,7 @@ class Solver(abc.ABC):
 
     max_steps: int = 50_000
     tol: float | None = None
-    takes_shortcuts: ClassVar[bool] = False  # a head start, and working sets
+    takes_shortcuts: ClassVar[bool] = False  # a head start, and pivots
 
     def __post_init__(self) -> None:
         inputs.check_count(self.max_steps, "max_steps", least=0)
@@ -91,16 +91,14 @@ class Engine(NamedTuple):
 
     problem: Problem  # prepared
     unit: Float[Array, " p"]  # the inverse norms of the atoms
+    give: Float[Array, " p"]  # how far each coefficient moves for a unit of correlation, on its own
+    crowding: Float[Array, ""]  # the result of `Problem.crowding`
     setting: Array  # the result of `Solver.setup`
     factors: Factors | None = None  # where there are enough signals for a head start
 
-    def give(self) -> Float[Array, " p"]:
-        """How far each atom's coefficient moves for a unit of correlation, on its own."""
-        return 1 / (self.unit**-2 + self.problem.l2)
-
     def threshold(self, z: Batch, c: Batch) -> Batch:
         """The solution if the atoms were orthogonal, from any code and its correlations."""
-        return self.problem.shrink(z + self.give() * c, self.give())
+        return self.problem.shrink(z + self.give * c, self.give)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,15 +152,16 @@ class _Move(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ActiveSetCG(Solver):
-    """Conjugate gradients on a support that changes as it goes; the default solver.
+    """An active-set method that ends in conjugate gradients; the default solver.
 
-    While the signs of the code stay fixed the Lasso is a quadratic, and these steps solve its
-    linear system on the support. Their number therefore depends on the conditioning of the
-    atoms in use, where FISTA's depends on that of the whole dictionary. An atom leaves when it
-    reaches zero, and enters only when its violation is near the largest. Every step is an exact
-    line search, so the objective never rises. Large batches start from up to ten rough steps of
-    another kind. On a CPU, once a code is nearly known, the steps on a large dictionary use only
-    the atoms in or near its support. Takes ``max_steps`` and ``tol``.
+    While the signs of the code stay fixed the Lasso is a quadratic, a linear system on the support.
+    On a CPU, if ``max_steps`` is at least 50, each signal solves that system exactly, by pivots
+    that add or remove one atom. Large supports, and all signals on other devices, take conjugate
+    steps instead, whose number depends on the conditioning of the atoms in use, where FISTA's
+    depends on that of the whole dictionary. An atom leaves when it reaches zero, and enters only
+    when its violation is near the largest. Every step is an exact line search, so the objective
+    never rises. Large batches may start from a few rough steps of another kind. Takes
+    ``max_steps`` and ``tol``.
     """
 
     takes_shortcuts: ClassVar[bool] = True

@@ -10,6 +10,7 @@ from jsc.encoder.problem import norm
 from jsc.encoder.solvers import Batch, Engine, Iterate, Slope, Solver
 
 _PATIENCE = 4000
+_NOISE = 30  # below so many roundings, two ways to compute a violation can disagree
 
 
 class State(NamedTuple):
@@ -57,11 +58,6 @@ def rounding(engine: Engine, z: Batch) -> Float[Array, " n"]:
     return jnp.finfo(z.dtype).eps * norm(z / engine.unit)
 
 
-def noise(engine: Engine, z: Batch) -> Float[Array, " n"]:
-    """The violation below which two ways to compute it can disagree."""
-    return 30 * rounding(engine, z)
-
-
 def headroom(engine: Engine, z: Batch, goal: Goal) -> Float[Array, " n"]:
     """The violation that meets the goal with room for its rounding."""
     return 0.95 * goal.tol - rounding(engine, z)
@@ -75,7 +71,7 @@ def unfinished(solver: Solver, engine: Engine, state: State, goal: Goal) -> Bool
     """
     z, violation = state.now.z, state.slope.violation
     room = headroom(engine, z, goal)
-    stuck = (room <= rounding(engine, z)) & (violation <= noise(engine, z))
+    stuck = (room <= rounding(engine, z)) & (violation <= _NOISE * rounding(engine, z))
     limit = jnp.where(stuck, min(_PATIENCE, solver.max_steps), solver.max_steps)
     return (violation > room) & (state.steps < limit)
 

@@ -159,7 +159,7 @@ def test_unconverged_rows_raise_or_are_nan_but_lasso_keeps_its_iterate():
     assert not z[0].any() and np.isnan(z[1:]).all()
 
 
-def test_warm_start_near_the_solution_saves_steps():
+def test_warm_start_near_the_solution_saves_steps(without_kernels):
     cold = jsc.lasso(D, X, LAM)
     assert jsc.lasso(D, X, LAM, init=cold.code).steps.max() <= 1
     assert jsc.lasso(D, X, 1.001 * LAM, init=cold.code).steps.sum() < cold.steps.sum()

@@ -91,7 +91,7 @@ def test_every_solver_has_the_same_derivative():
     assert_allclose(jax.jit(jax.grad(loss))(X), gradients(D, X, 0.1, TARGET)[1][1], atol=1e-4)
 
 
-def test_support_near_the_dimension_is_solved_on_the_support_alone():
+def test_support_near_the_dimension_is_solved_on_the_support_alone(each_path):
     rng = np.random.default_rng(3)
     dictionary, cotangent = unit_columns(rng, 24, 128), rng.normal(size=(7, 128))
     code, (_, found, _) = gradients(dictionary, X, 0.02, cotangent)
@@ -102,7 +102,7 @@ def test_support_near_the_dimension_is_solved_on_the_support_alone():
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1e20])
-def test_gradient_is_linear_in_extreme_cotangents(scale):
+def test_gradient_is_linear_in_extreme_cotangents(scale, each_path):
     scaled, plain = (gradients(D, X, 0.1, s * TARGET)[1][1] for s in (scale, 1))
     assert_allclose(scaled / scale, plain, atol=1e-4)
 
@@ -116,7 +116,7 @@ def test_empty_or_failed_row_adds_nothing_to_a_gradient(value):
         assert_allclose(a, b, atol=1e-4, equal_nan=False)
 
 
-def test_empty_duplicate_and_opposite_atoms_keep_the_gradient_of_the_fit():
+def test_empty_duplicate_and_opposite_atoms_keep_the_gradient_of_the_fit(each_path):
     """The code is not unique, but ``Dz`` is: its derivative projects onto the active atoms."""
     dictionary = np.hstack([D[:, :15], D[:, :8], -D[:, 8:15], 0 * D[:, :2]])
     weights = X[::-1]

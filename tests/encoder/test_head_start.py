@@ -41,7 +41,7 @@ def worst_residual(problem, x, z):
 
 
 @pytest.mark.parametrize("kind", SHAPES)
-def test_the_rough_steps_lead_to_the_solution(kind, monkeypatch):
+def test_the_rough_steps_lead_to_the_solution(kind, monkeypatch, without_kernels):
     problem, x = posed(kind)
     engine, b = build(SOLVER, problem, len(x)), problem.correlate(x)
     found = solve(SOLVER, engine, x)
@@ -50,7 +50,7 @@ def test_the_rough_steps_lead_to_the_solution(kind, monkeypatch):
         rough = engine.threshold(0, head_start.by_thresholding(engine, engine.factors, b, True)[0])
     else:
         monkeypatch.setattr(head_start, "STEPS", 100)
-        rough, _ = head_start.by_splitting(engine, engine.factors, b)
+        rough = engine.threshold(0, head_start.by_splitting(engine, engine.factors, b))
     error = np.linalg.norm(rough - found.code) / np.linalg.norm(found.code)
     sketch, crowded = engine.factors.sketch, kind.startswith("crowded")
     assert bool(sketch and sketch.suffices) == crowded
@@ -60,7 +60,9 @@ def test_the_rough_steps_lead_to_the_solution(kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["orthogonal", "coherent", "overcomplete", "crowded"])
 @pytest.mark.parametrize("factor", [0.0, -0.5, 3.0, 30.0, np.nan])
-def test_a_wrong_head_start_changes_no_result(kind, factor):
+def test_a_wrong_head_start_changes_no_result(kind, factor, request):
+    if kind != "crowded":  # on a CPU, only that one is large enough to get a head start
+        request.getfixturevalue("without_kernels")
     problem, x = posed(kind)
     engine = build(SOLVER, problem, len(x))
     whole, sketched = jax.tree.map(lambda matrix: factor * matrix, engine.factors[:2])
@@ -69,7 +71,7 @@ def test_a_wrong_head_start_changes_no_result(kind, factor):
     assert found.converged.all() and worst_residual(problem, x, found.code) < 2e-5
 
 
-def test_invalid_empty_and_scaled_rows_keep_to_themselves():
+def test_invalid_empty_and_scaled_rows_keep_to_themselves(each_path):
     problem, x = posed("coherent")
     engine, odd = build(SOLVER, problem, len(x)), x.copy()
     odd[:4] *= np.float32([[np.nan], [np.inf], [0], [1e-3]])

@@ -32,7 +32,7 @@ def scikit_learn(dictionary, x, lam, l2=0.0, positive=False):
 
 
 @pytest.mark.parametrize("penalty", PENALTIES.values(), ids=PENALTIES)
-def test_default_solver_matches_scikit_learn(penalty):
+def test_default_solver_matches_scikit_learn(penalty, each_path):
     z, expected = jsc.encode(D, X, **penalty), scikit_learn(D, X, **penalty)
     assert_allclose(z, expected, atol=1e-4)
     assert not z[expected == 0].any()
@@ -107,7 +107,7 @@ DICTIONARIES = {
 
 @pytest.mark.parametrize("base", [D, WIDE], ids=["gram", "wide"])
 @pytest.mark.parametrize("make", DICTIONARIES.values(), ids=DICTIONARIES)
-def test_default_solver_converges_on_hard_dictionaries(make, base):
+def test_default_solver_converges_on_hard_dictionaries(make, base, each_path):
     dictionary = make(base).astype(np.float32)
     norms = np.linalg.norm(dictionary.astype(np.float64), axis=0)
     for lam in 0.1, 0.01, 0.001:
@@ -115,7 +115,7 @@ def test_default_solver_converges_on_hard_dictionaries(make, base):
         assert kkt_residual(dictionary / norms, X, lam / norms, z * norms).max() <= 1e-5
 
 
-def test_no_signal_crawls_once_its_support_has_settled():
+def test_no_signal_crawls_once_its_support_has_settled(without_kernels):
     rng = np.random.default_rng(0)
     dictionary, x = unit(rng.random((128, 200), "f4")), unit_rows(rng, 100, 128)
     found = jsc.lasso(dictionary, x, 0.02)
@@ -141,13 +141,13 @@ def test_empty_atoms_stay_at_zero(solver):
     assert not jsc.encode(0 * D, X, 0.1, solver=solver).any()
 
 
-def test_a_tolerance_below_rounding_fails_soon_with_the_best_code():
+def test_a_tolerance_below_rounding_fails_soon_with_the_best_code(each_path):
     found = jsc.lasso(D, X, 0.1, solver=jsc.ActiveSetCG(tol=1e-10))
     assert not found.converged.any() and found.steps.max() < 5000
     assert kkt_residual(D, X, 0.1, found.code).max() <= 1e-6
 
 
-def test_looser_tolerance_stops_sooner():
+def test_looser_tolerance_stops_sooner(without_kernels):
     loose = jsc.lasso(D, X, 0.1, solver=jsc.ActiveSetCG(tol=1e-2))
     assert (loose.steps < jsc.lasso(D, X, 0.1).steps).all()
     assert kkt_residual(D, X, 0.1, loose.code).max() <= 1e-2

@@ -1,0 +1,170 @@
+"""Solve one signal after another in a CPU kernel, at a cost that follows each one's support.
+
+A row goes through rounds of three kinds, cheapest first, until it passes the stopping test:
+thresholding if the atoms are nearly orthogonal, pivots on a working set if there is a guess at the
+code, and pivots on all atoms. Every round ends with that test, on the whole dictionary.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jsc import kernels
+from jsc.encoder import pivoting
+from jsc.encoder.pivoting import Atoms, Tableau
+from jsc.encoder.problem import Problem
+from jsc.encoder.solvers import Batch, Engine
+from jsc.kernels import Index, Vector, at
+
+_TEST, _THRESHOLD, _NARROW, _WHOLE, _END = 0, 1, 2, 5, 6  # three rounds may be narrow
+# Beyond this many pivots on all atoms, even slowly converging conjugate steps cost less.
+_MOST_PIVOTS = 192
+
+
+class Found(NamedTuple):
+    """Codes, with the largest entry of their steepest descent, as it is and for unit atoms."""
+
+    z: Batch
+    residual: Float[Array, " n"]
+    violation: Float[Array, " n"]
+    steps: Int[Array, " n"]
+
+
+class _Row(NamedTuple):
+    stage: Int[Array, ""]
+    z: Vector
+    c: Vector
+    violation: Float[Array, ""]
+    steps: Index
+    rooms: dict[int, Tableau]  # for _NARROW and _WHOLE
+
+
+def width(problem: Problem) -> int:
+    """How many atoms a working set holds."""
+    d, p = problem.dictionary.shape
+    return 32 * math.ceil(min(d, p, 4.5 * p**0.5, 512) / 32)
+
+
+def solve(
+    engine: Engine,
+    orthogonal: Bool[Array, ""] | bool,
+    b: Batch,
+    aim: Float[Array, " n"],
+    init: Batch | None,
+    guess: Batch | None,
+) -> Found:
+    """Bring each violation down to ``aim``, except in rows that steps on a batch suit better.
+
+    ``guess`` estimates ``c + diag(G)·z`` at the solution.
+    """
+    (d, p), size = engine.problem.dictionary.shape, width(engine.problem)
+    shapes = {_WHOLE: (min(4 * min(d, p) + 8, _MOST_PIVOTS), p)}
+    if 2 * size <= p and (init is not None or guess is not None):
+        shapes[_NARROW] = 2 * size, size
+    return kernels.map_rows(
+        _solve_row,
+        (engine, 1 / engine.give, orthogonal),
+        lambda: {stage: pivoting.tableau(*shape, b.dtype) for stage, shape in shapes.items()},
+        (b, aim, init, guess),
+    )
+
+
+def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[dict, Found]:
+    (engine, diagonal, orthogonal), (b, aim, init, guess) = shared, data
+    problem, p, size = engine.problem, len(b), width(engine.problem)
+    atoms = Atoms(problem, engine.unit, diagonal)
+    pivots = jnp.where(_suits_a_batch(engine, b), _END, jnp.int32(min(rooms)))
+
+    def threshold(row: _Row) -> _Row:
+        return row._replace(z=engine.threshold(row.z, row.c))
+
+    def pivot(kind: int, inside: Array | None, row: _Row) -> _Row:
+        """If the room fills up, a code from before is likely the better one."""
+        among = atoms if inside is None else atoms.among(inside, size)
+        room, z, steps = pivoting.lasso(among, row.rooms[kind], b, aim)
+        full = steps == len(room.inverses)
+        z = jnp.where(full & (init is not None or guess is not None), row.z, z)
+        stage = jnp.where(full, _WHOLE, row.stage)
+        return _Row(stage, z, row.c, row.violation, row.steps + steps, row.rooms | {kind: room})
+
+    def narrow(row: _Row) -> _Row:
+        inside, fits = _working_set(engine, row.z, row.c, size)
+        row = row._replace(stage=jnp.where(fits, row.stage, _WHOLE))
+        return kernels.when(fits, functools.partial(pivot, _NARROW, inside), row)
+
+    def advance(row: _Row) -> _Row:
+        row = kernels.when(row.stage == _THRESHOLD, threshold, row)
+        if _NARROW in rooms:
+            row = kernels.when((row.stage >= _NARROW) & (row.stage < _WHOLE), narrow, row)
+        row = kernels.when(row.stage == _WHOLE, functools.partial(pivot, _WHOLE, None), row)
+        support = atoms.among(row.z != 0, p)
+        c = _correlations(support, b, row.z)
+        violation = kernels.largest(problem.descent(row.z, c) * engine.unit)
+        halves = orthogonal & (violation < row.violation / 2)
+        stage = jnp.where(row.stage < _NARROW, jnp.where(halves, _THRESHOLD, pivots), row.stage + 1)
+        crowded = support.length > jnp.where(
+            stage == _THRESHOLD, p // 4 + 48, _MOST_PIVOTS * 3 // 4
+        )
+        steps = row.steps + ((row.stage == _THRESHOLD) & (support.length > 0))
+        return _Row(jnp.where(crowded, _END, stage), row.z, c, violation, steps, row.rooms)
+
+    z, c, stage = jnp.zeros_like(b), b, jnp.where(orthogonal, _THRESHOLD, pivots)
+    if guess is not None:
+        z = jnp.where(orthogonal | ~(aim < jnp.inf), z, engine.threshold(z, guess))
+        c = guess - diagonal * z
+    if init is not None:
+        z, stage = init, jnp.int32(_TEST)
+    end = lax.while_loop(
+        lambda row: (row.stage == _TEST) | (row.stage < _END) & (row.violation > aim),
+        advance,
+        _Row(stage, z, c, jnp.full_like(aim, jnp.inf), jnp.uint32(0), rooms),
+    )
+    residual = kernels.largest(problem.descent(end.z, end.c))
+    return end.rooms, Found(end.z, residual, end.violation, end.steps.astype(jnp.int32))
+
+
+def _suits_a_batch(engine: Engine, b: Vector) -> Bool[Array, ""]:
+    """Whether the support looks large and well conditioned, so that few conjugate steps do."""
+    d, p = engine.problem.dictionary.shape
+    above = kernels.count(engine.problem.magnitude(b) > engine.problem.lam).astype(b.dtype)
+    # The more the atoms overlap, the fewer of those above the threshold stay.
+    return above / (1 + 1.5 * above * engine.crowding) > 4 * math.isqrt(min(p, 2 * d)) + 8
+
+
+def _correlations(support: Atoms, b: Vector, z: Vector) -> Vector:
+    """``b − Problem.curvature(z)``, from the atoms in use."""
+    problem, dictionary = support.problem, support.problem.dictionary
+
+    def less(start: Vector, line: Callable[[Index], Vector]) -> Vector:
+        def term(i: Index) -> tuple[Array, Vector]:
+            return at(z, support.atom(i)), line(support.atom(i))
+
+        return kernels.combine(start, support.length, term)
+
+    if problem.products is not None:
+        return less(b - problem.l2 * z, functools.partial(at, problem.products))
+    atom = functools.partial(lax.dynamic_index_in_dim, dictionary, axis=1, keepdims=False)
+    minus = less(jnp.zeros_like(dictionary[:, 0]), atom)
+    start = b - problem.l2 * z
+    return kernels.combine(start, len(minus), lambda i: (-at(minus, i), at(dictionary, i)))
+
+
+def _working_set(
+    engine: Engine, z: Vector, c: Vector, size: int
+) -> tuple[Bool[Array, " p"], Bool[Array, ""]]:
+    """The atoms in use, then those with the least slack, and whether the worst violations fit."""
+    problem, unit = engine.problem, engine.unit
+    slack = jnp.where(z != 0, -jnp.inf, (problem.lam - problem.magnitude(c)) * unit)
+
+    def widen(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        limit, step = state
+        return jnp.where(kernels.count(slack < limit + step) <= size, limit + step, limit), step / 2
+
+    reach = kernels.largest(problem.lam * unit)
+    limit, _ = lax.fori_loop(0, 6, widen, (-reach, reach))
+    return slack < limit, limit > -reach / 2

@@ -1,0 +1,158 @@
+"""Loops over single rows that XLA compiles to one CPU function, and the parts to build them from.
+
+XLA normally launches each operation of a loop on its own, which costs more than a short vector's
+arithmetic. `map_rows` marks a call the way XLA marks its own smallest loops. Inside it there may be
+control flow, elementwise operations, slices and gathers. There may be no scatter, sort or product,
+and no reduction but those below: XLA would hand these to a library that a kernel cannot call.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped, UInt
+
+State = TypeVar("State")
+Index = UInt[Array, ""]
+Vector = Float[Array, " k"]
+_LANES = 32  # XLA rewrites a longer reduction into a form that it does not vectorise
+_GROUP = 4  # terms in each pass over a sum
+
+
+def available() -> bool:
+    """Whether kernels are the fast way here."""
+    return jax.default_backend() == "cpu" and not jax.config.values["jax_disable_jit"]
+
+
+def map_rows(
+    function: Callable[[Any, Any, Any], tuple[Any, Any]],
+    shared: PyTree,
+    scratch: Callable[[], PyTree],
+    rows: PyTree,
+) -> PyTree:
+    """The results of ``scratch, result = function(shared, scratch, row)``, from one kernel.
+
+    It runs on one core, and ``vmap`` calls it in a loop. ``function`` closes over no traced value.
+    """
+
+    @jax.jit
+    def kernel(shared: PyTree, rows: PyTree) -> PyTree:
+        n, start, once = len(jax.tree.leaves(rows)[0]), scratch(), jax.jit(function)
+
+        def row(i: Index) -> PyTree:
+            return jax.tree.map(lambda a: at(a, i), rows)
+
+        def fill(i: Index, state: tuple) -> tuple:
+            scratch, result = once(shared, state[0], row(i))
+            return scratch, jax.tree.map(lambda whole, part: put(whole, i, part), state[1], result)
+
+        shapes = once.eval_shape(shared, start, row(jnp.uint32(0)))[1]
+        empty = jax.tree.map(lambda a: jnp.zeros((n, *a.shape), a.dtype), shapes)
+        return lax.fori_loop(_zero_from((shared, rows)), jnp.uint32(n), fill, (start, empty))[1]
+
+    @jax.custom_batching.sequential_vmap
+    def call(shared: PyTree, rows: PyTree) -> PyTree:
+        # XLA would fold a constant into the kernel, and leave its argument unused.
+        result = kernel(*lax.optimization_barrier((shared, rows)))
+        return set_xla_metadata(result, xla_cpu_small_call=True, inlineable=False)
+
+    return call(shared, rows)
+
+
+def _zero_from(arguments: PyTree) -> Index:
+    """Zero, by way of every argument. XLA aborts if a kernel leaves one unused."""
+    firsts = (at(a, *[0] * a.ndim).astype(bool) for a in jax.tree.leaves(arguments))
+    return lax.population_count(sum(first.astype(jnp.uint32) for first in firsts)) >> 6
+
+
+def when(condition: Bool[Array, ""], function: Callable[[State], State], state: State) -> State:
+    """``function(state)`` if ``condition``, else ``state``. Unlike `lax.cond` it copies nothing."""
+    start = condition, state
+    return lax.while_loop(lambda s: s[0], lambda s: (jnp.bool(False), function(s[1])), start)[1]
+
+
+def at(array: Shaped[Array, "..."], *index: Index | int) -> Array:
+    """``array[index]``, as a slice."""
+    rest = array.shape[len(index) :]
+    start = [jnp.uint32(i) for i in index + (0,) * len(rest)]
+    sizes = (1,) * len(index) + rest
+    return lax.dynamic_slice(array, start, sizes, allow_negative_indices=False).reshape(rest)
+
+
+def put(array: Shaped[Array, "..."], index: Index | tuple[Index, ...], value: Array) -> Array:
+    """``array.at[index].set(value)``, with no scatter."""
+    index = index if isinstance(index, tuple) else (index,)
+    start = [jnp.uint32(i) for i in index + (0,) * value.ndim]
+    value = jnp.expand_dims(value, range(len(index)))
+    return lax.dynamic_update_slice(array, value, start, allow_negative_indices=False)
+
+
+def combine(
+    start: Vector, terms: Index | int, term: Callable[[Index], tuple[Array, Vector]]
+) -> Vector:
+    """``start − Σ weight·vector`` over the first ``terms`` of the pairs ``term(i)``."""
+
+    def subtract(state: tuple[Index, Vector]) -> tuple[Index, Vector]:
+        first, total = state
+        for i in range(_GROUP):
+            weight, vector = term(jnp.minimum(first + i, terms - 1))
+            total -= jnp.where(first + i < terms, weight, 0) * vector
+        return first + _GROUP, total
+
+    return lax.while_loop(lambda state: state[0] < terms, subtract, (jnp.uint32(0), start))[1]
+
+
+def _reduce(function: Callable, pair: Callable, a: Shaped[Array, " k"]) -> Array:
+    if len(a) <= _LANES:
+        return function(a)
+    lines = min(len(a) // _LANES, _LANES)
+    whole = len(a) // (lines * _LANES) * lines * _LANES
+    folded = lax.optimization_barrier(function(a[:whole].reshape(lines, -1), 0))
+    result = _reduce(function, pair, folded)
+    return result if whole == len(a) else pair(result, _reduce(function, pair, a[whole:]))
+
+
+def count(mask: Bool[Array, " k"]) -> Index:
+    """How many entries hold."""
+    return _reduce(lambda a, axis=0: a.sum(axis, a.dtype), jnp.add, mask.astype(jnp.uint32))
+
+
+def _bits(a: Vector) -> Int[Array, " k"]:
+    """Integers that order non-negative numbers as they are ordered, with NaN last."""
+    return lax.bitcast_convert_type(a, f"i{a.dtype.itemsize}")
+
+
+def largest(a: Vector) -> Float[Array, ""]:
+    """The largest magnitude, or NaN if there is one."""
+    return lax.bitcast_convert_type(_reduce(jnp.max, jnp.maximum, _bits(jnp.abs(a))), a.dtype)
+
+
+def peak(a: Vector) -> tuple[Float[Array, ""], Index]:
+    """Nearly the largest entry, if one is positive, and its index, which rides in its last bits."""
+    bits, mask = _bits(a), 2 ** (len(a) - 1).bit_length() - 1
+    best = _reduce(jnp.max, jnp.maximum, bits & ~mask | jnp.arange(len(a), dtype=bits.dtype))
+    return lax.bitcast_convert_type(best & ~mask, a.dtype), (best & mask).astype(jnp.uint32)
+
+
+def listed(mask: Bool[Array, " k"], size: int) -> tuple[UInt[Array, " size"], Index]:
+    """The indices where ``mask`` holds, in no order, and their number, even if over ``size``."""
+    across = 8 * math.ceil(len(mask) / 256)  # bit j of word i stands for entry i + j·across
+    lines, rest = divmod(len(mask), across)
+    bits, shifts = mask.astype(jnp.uint32), jnp.arange(lines, dtype=jnp.uint32)[:, None]
+    words = (bits[: lines * across].reshape(lines, across) << shifts).sum(0, jnp.uint32)
+    words |= jnp.pad(bits[lines * across :] << lines, (0, across - rest))
+
+    def word(i: Index, found: tuple[Array, Index]) -> tuple[Array, Index]:
+        def lowest(state: tuple[Array, Array, Index]) -> tuple[Array, Array, Index]:
+            left, indices, length = state
+            index = i + across * lax.population_count(~left & (left - 1))
+            return left & (left - 1), put(indices, length, index), length + 1
+
+        return lax.while_loop(lambda state: state[0] != 0, lowest, (at(words, i), *found))[1:]
+
+    start = jnp.zeros(size, jnp.uint32), jnp.uint32(0)
+    return lax.fori_loop(jnp.uint32(0), jnp.uint32(len(words)), word, start)

@@ -1,0 +1,69 @@
+"""The parts of CPU kernels against NumPy, and what the kernels need from XLA."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jsc
+from jsc import kernels
+from tests.problems import kkt_residual, unit_columns, unit_rows
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on a CPU only")
+
+
+def each(function, rows, shared=()):
+    def kernel(shared, scratch, row):
+        return scratch, function(row, *shared)
+
+    return jax.jit(lambda rows: kernels.map_rows(kernel, shared, tuple, rows))(rows)
+
+
+@pytest.mark.parametrize(("p", "dtype"), [(1, "f4"), (75, "f8"), (256, "f4"), (34_567, "f4")])
+def test_reductions_and_lists_are_numpys(p, dtype):
+    rows = np.random.default_rng(p).normal(size=(7, p)) + np.linspace(-5, 5, 7)[:, None]
+    rows = rows.astype(dtype)
+    rows[2, -1], rows[3, p // 2] = 100, np.nan
+
+    def parts(a):
+        return kernels.largest(a), kernels.peak(a), kernels.count(a > 0), kernels.listed(a > 0, p)
+
+    with jax.enable_x64(dtype == "f8"):
+        largest, (peak, where), count, (listed, length) = jax.device_get(each(parts, rows))
+    assert_array_equal(largest, np.abs(rows).max(1))
+    assert_array_equal(count, (rows > 0).sum(1))
+    for i, row in enumerate(rows):
+        assert_array_equal(np.sort(listed[i, : length[i]]), np.flatnonzero(row > 0))
+        if row.max() > 0:
+            assert_allclose([peak[i], row[where[i]]], row.max(), rtol=2 * p * np.finfo(dtype).eps)
+
+
+def test_combine_reads_nothing_past_its_terms():
+    lines = np.random.default_rng(0).normal(size=(10, 5)).astype("f4")
+    lines[9] = np.nan
+
+    def combine(terms, lines):
+        return kernels.combine(jnp.ones(5), terms, lambda i: (i + 1.0, kernels.at(lines, i)))
+
+    sums = np.cumsum(np.arange(1, 10)[:, None] * lines[:9], 0)
+    found = each(combine, np.arange(10, dtype="u4"), (lines,))
+    assert_allclose(found, 1 - np.vstack([np.zeros(5), sums]), atol=1e-5)
+
+
+def test_constant_and_unused_arguments_do_not_abort_the_compiler():
+    rng = np.random.default_rng(0)
+    dictionary, x = unit_columns(rng, 9, 12), unit_rows(rng, 3, 9)
+    z = jax.jit(lambda: jsc.encode(dictionary, x, 0.1))()
+    assert kkt_residual(dictionary, x, 0.1, z).max() <= 1e-5
+
+
+def test_xla_keeps_the_solver_and_its_derivative_in_kernels():
+    """If a release of XLA inlines them, results stay right and take many times as long."""
+    rng = np.random.default_rng(0)
+    dictionary, x = unit_columns(rng, 9, 12), unit_rows(rng, 3, 9)
+    gradient = jax.jit(jax.grad(lambda x: jsc.encode(dictionary, x, 0.1).sum()))
+    calls = [
+        line for line in gradient.lower(x).compile().as_text().splitlines() if " call(" in line
+    ]
+    assert sum('inlineable="false"' in line and "xla_cpu_small_call" in line for line in calls) == 2
