@@ -27,11 +27,19 @@ class Atoms(NamedTuple):
     diagonal: Float[Array, " p"]  # of G + l2·I
     listed: UInt[Array, " w"] | None = None
     length: Index | int = 0
+    columns: Float[Array, "d w"] | None = None  # the listed atoms, where there is no Gram matrix
 
     def among(self, mask: Bool[Array, " p"], size: int) -> Self:
         """The atoms in ``mask``, of which there may be at most ``size``."""
         listed, length = kernels.listed(mask, size)
         return self._replace(listed=listed, length=length)
+
+    def gathered(self) -> Self:
+        """Ready for pivots on the listed atoms."""
+        if self.problem.products is not None:
+            return self
+        columns = self.problem.dictionary.at[:, self.listed].get(mode="promise_in_bounds")
+        return self._replace(columns=columns)
 
     def pick(self, whole: Float[Array, "*p"]) -> Array:
         """The entries of these atoms. A scalar stands for all."""
@@ -54,13 +62,12 @@ class Atoms(NamedTuple):
 
     def products(self, slot: Index) -> Vector:
         """The inner products of one of these atoms with each."""
-        atom, table, dictionary = self.atom(slot), self.problem.products, self.problem.dictionary
-        if table is not None:
-            return self.pick(at(table, atom))
+        if self.problem.products is not None:
+            return self.pick(at(self.problem.products, self.atom(slot)))
+        columns = self.problem.dictionary if self.columns is None else self.columns
+        zeros = jnp.zeros_like(columns[0])
         return kernels.combine(
-            jnp.zeros_like(self.pick(self.unit)),
-            len(dictionary),
-            lambda i: (-at(dictionary, i, atom), self.pick(at(dictionary, i))),
+            zeros, len(columns), lambda i: (-at(columns, i, slot), at(columns, i))
         )
 
 

@@ -87,7 +87,7 @@ class Problem:
 
     def tabulated(self, signals: int) -> Self:
         """`prepared`, and on a CPU with a table, if so many ``signals`` repay that."""
-        if signals <= self.atoms // 128:
+        if signals <= max(self.atoms // 128 - 7, 1):
             return self
         problem = self.prepared()
         if problem.products is None and kernels.available() and self.atoms**2 <= _TABLE_ENTRIES:
@@ -117,11 +117,12 @@ class Problem:
         return off_diagonal(self.gram * unit * unit[:, None]).max()
 
     def crowding(self) -> Float[Array, ""]:
-        """The mean squared cosine between two atoms; taken as 1 where there is no Gram matrix."""
-        unit = self.inverse_norms()
+        """The mean squared cosine in a sample of the atoms; 1 where there is no Gram matrix."""
+        unit, some = self.inverse_norms(), slice(None, None, max(self.atoms // 64, 1))
         if self.products is None:
             return jnp.ones((), unit.dtype)
-        return (off_diagonal(self.products * unit * unit[:, None]) ** 2).mean()
+        cosines = self.products[some, some] * unit[some] * unit[some, None]
+        return (off_diagonal(cosines) ** 2).mean()
 
     def correlate(self, x: Signals) -> Codes:
         """``Dᵀx``."""

@@ -1,8 +1,8 @@
 """Solve one signal after another in a CPU kernel, at a cost that follows each one's support.
 
 A row goes through rounds of three kinds, cheapest first, until it passes the stopping test:
-thresholding if the atoms are nearly orthogonal, pivots on a working set if there is a guess at the
-code, and pivots on all atoms. Every round ends with that test, on the whole dictionary.
+thresholding if the atoms are nearly orthogonal, pivots on a working set if the dictionary is large
+enough, and pivots on all atoms. Every round ends with that test, on the whole dictionary.
 """
 
 import functools
@@ -21,7 +21,7 @@ from jsc.encoder.problem import Problem
 from jsc.encoder.solvers import Batch, Engine
 from jsc.kernels import Index, Vector, at
 
-_TEST, _THRESHOLD, _NARROW, _WHOLE, _END = 0, 1, 2, 5, 6  # three rounds may be narrow
+_TEST, _THRESHOLD, _NARROW, _WHOLE, _END = 0, 1, 2, 10, 11  # eight rounds may be narrow
 # Beyond this many pivots on all atoms, even slowly converging conjugate steps cost less.
 _MOST_PIVOTS = 192
 
@@ -64,7 +64,9 @@ def solve(
     """
     (d, p), size = engine.problem.dictionary.shape, width(engine.problem)
     shapes = {_WHOLE: (min(4 * min(d, p) + 8, _MOST_PIVOTS), p)}
-    if 2 * size <= p and (init is not None or guess is not None):
+    guided = init is not None or guess is not None
+    # With no guide, the rounds that find a working set pay only where products are worked out.
+    if (guided and 2 * size <= p) or (engine.problem.products is None and 24 * size <= p):
         shapes[_NARROW] = 2 * size, size
     return kernels.map_rows(
         _solve_row,
@@ -85,7 +87,7 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
 
     def pivot(kind: int, inside: Array | None, row: _Row) -> _Row:
         """If the room fills up, a code from before is likely the better one."""
-        among = atoms if inside is None else atoms.among(inside, size)
+        among = atoms if inside is None else atoms.among(inside, size).gathered()
         room, z, steps = pivoting.lasso(among, row.rooms[kind], b, aim)
         full = steps == len(room.inverses)
         z = jnp.where(full & (init is not None or guess is not None), row.z, z)
@@ -157,7 +159,7 @@ def _correlations(support: Atoms, b: Vector, z: Vector) -> Vector:
 def _working_set(
     engine: Engine, z: Vector, c: Vector, size: int
 ) -> tuple[Bool[Array, " p"], Bool[Array, ""]]:
-    """The atoms in use, then those with the least slack, and whether the worst violations fit."""
+    """The atoms in use, then those with the least slack, and whether those are likely enough."""
     problem, unit = engine.problem, engine.unit
     slack = jnp.where(z != 0, -jnp.inf, (problem.lam - problem.magnitude(c)) * unit)
 
@@ -165,6 +167,8 @@ def _working_set(
         limit, step = state
         return jnp.where(kernels.count(slack < limit + step) <= size, limit + step, limit), step / 2
 
-    reach = kernels.largest(problem.lam * unit)
-    limit, _ = lax.fori_loop(0, 6, widen, (-reach, reach))
-    return slack < limit, limit > -reach / 2
+    reach = kernels.largest(jnp.maximum(problem.lam, jnp.abs(c)) * unit)
+    limit, _ = lax.fori_loop(0, 8, widen, (-reach, reach))
+    return slack < limit, kernels.count(z != 0) + size // 16 <= jnp.where(
+        limit > 0, size, kernels.count(slack < limit)
+    )

@@ -51,7 +51,7 @@ def _eliminate(
     atoms = pivoting.Atoms(problem, unit, unit**-2 + problem.l2)
 
     def solve_row(atoms: pivoting.Atoms, room: pivoting.Tableau, row: tuple[Array, Array]) -> tuple:
-        own = atoms.among(row[0], size)
+        own = atoms.among(row[0], size).gathered()
         fits = own.length <= size
         room, found, least = pivoting.linear(own._replace(length=own.length * fits), room, row[1])
         return room, (found, ~(fits & (least > 3 * jnp.finfo(right.dtype).eps ** 0.5)))

@@ -26,7 +26,7 @@ def kernel_alone(problem, x, init=None):
 
 # The products come from a Gram matrix that is stored, one that is made for them, and the atoms.
 @pytest.mark.parametrize(
-    ("d", "p", "n", "positive"), [(110, 200, 40, False), (64, 300, 40, True), (64, 700, 5, False)]
+    ("d", "p", "n", "positive"), [(110, 200, 40, False), (64, 300, 40, True), (30, 1600, 5, False)]
 )
 def test_pivots_reach_the_optimum_from_any_start(d, p, n, positive):
     rng = np.random.default_rng(p)
@@ -35,8 +35,8 @@ def test_pivots_reach_the_optimum_from_any_start(d, p, n, positive):
     lam, l2, x = rng.uniform(0.15, 0.25, p), 0.05 * positive, unit_rows(rng, n, d)
     x[:2] *= np.float32([[0], [3]])
     problem, _ = pose(dictionary, x, lam, l2, positive)
-    code = kernel_alone(problem, x, np.zeros((n, p), "f4")).z
-    for init in 0 * code, 0.9 * code, code[::-1]:
+    code = kernel_alone(problem, x).z
+    for init in None, 0 * code, 0.9 * code, code[::-1]:
         found = kernel_alone(problem, x, init)
         residual = kkt_residual(dictionary, x, lam, found.z, l2=l2, positive=positive)
         assert (residual <= 1e-5 * np.linalg.norm(x, axis=1)).all()
