@@ -117,6 +117,12 @@ class Workloads:
             ("colour patches", colour[2000:], colour, 1024, 0.05),
         ):
             yield Workload(name, np.asarray(self._learn(name, train, atoms, lam)), x[:n], lam)
+        # No setting of the solver was chosen on these three.
+        x, images = self.mnist.x_test[:n], self.mnist.x_train[:600]
+        yield Workload("images as atoms", _unit(np.asarray(images).T), x, 0.07)
+        yield Workload("tall Gaussian", _unit(rng.normal(size=(784, 300))), x, 0.03)
+        bases = np.hstack([np.eye(192), fft.dct(np.eye(192), axis=1)])
+        yield Workload("spikes and cosines", _unit(bases), _signals(x[:, 296:488]), 0.06)
 
     def _patches(self, photos: list[np.ndarray], side: int, each: int) -> np.ndarray:
         found = [
