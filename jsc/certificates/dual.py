@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jsc import rows
 from jsc.certificates.rounding import Anchor
-from jsc.certificates.screening import first_tilt, screen
+from jsc.certificates.screening import first_tilt, margin_after, screen
 from jsc.certificates.witness import Witness, proven_energy
 from jsc.encoder import iterate
 from jsc.encoder.problem import inner, norm
@@ -106,13 +106,23 @@ def search(
     def step(state: Rivals, data: tuple[Anchor, Batch]) -> Rivals:
         at, b = data
         going = live(state, data)
-        rival = jnp.where(waiting(state), at.margin, jnp.inf).argmin(-1)
+        margins = jnp.where(waiting(state), at.margin, jnp.inf)
+        # On a CPU these two reductions are several times as fast as argmin.
+        nearest = margins == margins.min(-1, keepdims=True)
+        rival = (nearest * jnp.arange(classifier.classes, dtype=dtype)).max(-1).astype(jnp.int32)
         index = jnp.arange(len(b)), rival
         old = rows.take(state, index)
         g, beta = classifier.against(at.label, rival)
         margin, first = at.margin[index], old.visits == 0
         # A parabola that rises at `margin` is above the bar at `enough`, if it ever gets there.
-        root, enough = first_tilt(engine, at.z, at.c, g, margin), 2 * bar(state) / margin
+        enough = 2 * bar(state) / margin
+        root = rows.update(
+            lambda _, data, real: first_tilt(engine, *data),
+            going & first & ~(margin_after(engine, at.z, at.c, g, margin, enough) > 0),
+            jnp.full_like(enough, jnp.inf),
+            (at.z, at.c, g, margin),
+            rows.few_rows(),
+        )
         t = jnp.where(first, jnp.minimum(root, enough), old.trial)
         rough = first & (old.energy < t * margin / 5)
         tilted = b - t[:, None] * g

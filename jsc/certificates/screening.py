@@ -13,6 +13,13 @@ from jsc.encoder.solvers import Batch, Engine
 from jsc.model import Classifier
 
 
+def margin_after(
+    engine: Engine, z: Batch, c: Batch, g: Batch, margin: Float[Array, " n"], t: Float[Array, " n"]
+) -> Float[Array, " n"]:
+    """Each margin at the solution tilted by ``t``, if the atoms were orthogonal."""
+    return margin + inner(g, engine.threshold(z, c - t[:, None] * g) - z)
+
+
 def first_tilt(
     engine: Engine, z: Batch, c: Batch, g: Batch, margin: Float[Array, " n"]
 ) -> Float[Array, " n"]:
@@ -23,7 +30,7 @@ def first_tilt(
 
     def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = jnp.sqrt(bracket[0]) * jnp.sqrt(bracket[1])
-        short = margin + inner(g, engine.threshold(z, c - middle[:, None] * g) - z) > 0
+        short = margin_after(engine, z, c, g, margin, middle) > 0
         return jnp.where(short, middle, bracket[0]), jnp.where(short, bracket[1], middle)
 
     # The margin falls by at most `slope` per unit of t, and each atom rests for at most 2λ.

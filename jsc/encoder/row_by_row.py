@@ -122,7 +122,7 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
     if init is not None:
         z, stage = init, jnp.int32(_TEST)
     end = lax.while_loop(
-        lambda row: (row.stage == _TEST) | (row.stage < _END) & (row.violation > aim),
+        lambda row: (row.stage < _END) & (row.violation > aim),
         advance,
         _Row(stage, z, c, jnp.full_like(aim, jnp.inf), jnp.uint32(0), rooms),
     )
