@@ -87,6 +87,8 @@ class Problem:
 
     def tabulated(self, signals: int) -> Self:
         """`prepared`, and on a CPU with a table, if so many ``signals`` repay that."""
+        # Without the matrix a signal costs about 128 of its rows, and more where p is too small for
+        # working sets to help.
         if signals <= max(self.atoms // 128 - 7, 1):
             return self
         problem = self.prepared()

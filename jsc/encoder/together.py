@@ -80,7 +80,7 @@ def _finish(
     state: State,
     goal: Goal,
     pending: Bool[Array, " n"],
-    levels: int = 3,
+    levels: int,
 ) -> State:
     """Take the ``pending`` rows to their goal, with steps on the whole dictionary."""
 
