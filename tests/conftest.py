@@ -11,19 +11,30 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("MPLBACKEND", "Agg")
 gc.set_threshold(100_000)  # tracing makes many objects and little garbage
 
-# These spend their time compiling, and neither study rounding nor compare runs bit for bit.
+# XLA reads its flags anew for each compilation, and subprocesses inherit them.
+FLAGS = os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "")
+    + " --xla_flags_reset=true --xla_cpu_parallel_codegen_split_count=1"
+)
+# These spend their time compiling, and do not study rounding. The rest compile as for users.
 UNOPTIMIZED = {
-    *("attacks", "benchmarks", "derivative", "docs", "figures", "fit", "flax", "gap"),
-    *("generalization", "head_start", "mnist", "model", "rows", "sklearn", "smoothing", "step"),
-    *("synthetic", "threads", "transformations"),
+    *("attacks", "benchmarks", "commands", "derivative", "devices", "docs", "figures", "fit"),
+    *("flax", "gap", "generalization", "head_start", "mnist", "model", "rows", "sklearn"),
+    *("smoothing", "step", "synthetic", "threads", "transformations"),
 }
+LONG_RUNNING = {"test_mnist", "test_examples_run[README.md]"}
 
 
-@pytest.fixture(scope="module", autouse=True)
-def quick_compilation(request):
-    """Skipping XLA's last optimisations saves those modules a third of their time."""
-    quick = request.path.stem.removeprefix("test_") in UNOPTIMIZED
-    jax.config.update("jax_disable_most_optimizations", quick)
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Unoptimised code compiles up to five times as fast."""
+    quick = item.path.stem.removeprefix("test_") in UNOPTIMIZED
+    level = int(item.name in LONG_RUNNING) if quick else 3
+    flags = f"{FLAGS} --xla_backend_optimization_level={level}"
+    flags += f" --xla_llvm_disable_expensive_passes={str(quick).lower()}"
+    if jax.__version_info__ < (0, 11):  # later releases have one code generator
+        flags += f" --xla_cpu_use_fusion_emitters={str(not quick).lower()}"
+    os.environ["XLA_FLAGS"] = flags
 
 
 _WITHOUT_KERNELS = jax.make_user_context(False)  # keeps the compiled programs apart

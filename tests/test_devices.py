@@ -57,7 +57,7 @@ def test_lowers_for_accelerators_in_full_float32(name, without_kernels):
 
 
 def run_workers(*commands):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     root = os.path.dirname(os.path.dirname(__file__))
     workers = [
         subprocess.Popen(
