@@ -13,8 +13,8 @@ from jsc.certificates.smoothing import SmoothCertificate, smooth
 from jsc.certificates.verify import verify
 from jsc.certificates.witness import Witness
 from jsc.encoder.api import ConvergenceError, encode, lasso
-from jsc.encoder.iterate import Solution
 from jsc.encoder.solvers import FISTA, ISTA, ActiveSetCG
+from jsc.encoder.stepping import Solution
 from jsc.images import normalize, raw_radius, signal_radius
 from jsc.model import ABSTAIN, Model, predict, scores
 from jsc.storage import load, load_metadata, save

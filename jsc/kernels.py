@@ -21,6 +21,7 @@ Index = UInt[Array, ""]
 Vector = Float[Array, " k"]
 _LANES = 32  # XLA rewrites a longer reduction into a form that it does not vectorise
 _GROUP = 4  # terms in each pass over a sum
+_LINES = 7  # the same for an inner product
 
 
 def available() -> bool:
@@ -84,10 +85,10 @@ def at(array: Shaped[Array, "..."], *index: Index | int) -> Array:
 
 
 def put(array: Shaped[Array, "..."], index: Index | tuple[Index, ...], value: Array) -> Array:
-    """``array.at[index].set(value)``, with no scatter."""
+    """Write ``value`` into ``array`` from ``index`` on, with no scatter."""
     index = index if isinstance(index, tuple) else (index,)
-    start = [jnp.uint32(i) for i in index + (0,) * value.ndim]
-    value = jnp.expand_dims(value, range(len(index)))
+    start = [jnp.uint32(i) for i in index + (0,) * (array.ndim - len(index))]
+    value = jnp.expand_dims(value, range(array.ndim - value.ndim))
     return lax.dynamic_update_slice(array, value, start, allow_negative_indices=False)
 
 
@@ -119,6 +120,24 @@ def _reduce(function: Callable, pair: Callable, a: Shaped[Array, " k"]) -> Array
 def count(mask: Bool[Array, " k"]) -> Index:
     """How many entries hold."""
     return _reduce(lambda a, axis=0: a.sum(axis, a.dtype), jnp.add, mask.astype(jnp.uint32))
+
+
+def dot(a: Vector, b: Vector) -> Float[Array, ""]:
+    """The inner product."""
+    terms = a * b
+    while len(terms) > _LANES:
+        across = 16 * math.ceil(len(terms) / (16 * _LINES))
+        lines, rest = divmod(len(terms), across)
+        folded = terms[: lines * across].reshape(lines, across).sum(0)
+        if rest:
+            folded += jnp.where(jnp.arange(across) >= across - rest, terms[-across:], 0)
+        terms = lax.optimization_barrier(folded)
+    return terms.sum()
+
+
+def norm(a: Vector) -> Float[Array, ""]:
+    """The Euclidean norm."""
+    return jnp.sqrt(dot(a, a))
 
 
 def _bits(a: Vector) -> Int[Array, " k"]:

@@ -81,17 +81,17 @@ def map_rows(
     shared: PyTree,
     rows: PyTree,
     chunk: int,
-    prepare: Callable[[Any, int], Any] = lambda shared, n: shared,
+    prepare: Callable[[Any, Any], Any] = lambda shared, rows: shared,
 ) -> PyTree:
     """``function(shared, rows)``, at most ``chunk`` rows at a time on each device.
 
     ``function`` must treat rows independently and close over no traced value. An axis that
     ``vmap`` adds to ``rows`` alone is folded into the batch, so it costs nothing. The result
-    carries no gradient. ``prepare(shared, n)`` runs first, once the number of rows is known.
+    carries no gradient. ``prepare(shared, rows)`` runs first, on all the rows of a device.
     """
 
     def local(shared: PyTree, rows: PyTree) -> PyTree:
-        return in_chunks(function, prepare(shared, count(rows)), rows, chunk)
+        return in_chunks(function, prepare(shared, rows), rows, chunk)
 
     @jax.custom_batching.custom_vmap
     def call(shared: PyTree, rows: PyTree) -> PyTree:

@@ -18,6 +18,7 @@ from jsc import devices, inputs, rows
 
 # Each launch costs about a millisecond, and its result waits in memory until it is copied.
 _CHUNKS_PER_LAUNCH = 4
+_MOST_ROWS = 512  # at once on one core, whose own cache is smaller than the one that chunks suit
 _pool = functools.cache(ThreadPoolExecutor)
 _probe = jax.jit(lambda: 0)
 
@@ -54,9 +55,8 @@ def map_rows(
     def launch(first: int) -> Any:
         start = min(first, n - size)  # the last part overlaps, so there is one shape to compile
         with jax.enable_x64(x64):
-            part = _run(
-                function, settings, chunk, shared, rows.take(data, slice(start, start + size))
-            )
+            part = rows.take(data, slice(start, start + size))
+            part = _run(function, settings, min(chunk, _MOST_ROWS), shared, part)
         leaves, tree = jax.tree.flatten(part)
         for i, leaf in enumerate(map(np.asarray, leaves)):
             if i not in results:  # two threads may both get here
@@ -68,7 +68,10 @@ def map_rows(
     return jax.device_put(rows.unflatten(tree.unflatten(results.values()), batch))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+# XLA keeps to 256 bits otherwise. Only the outermost jit can take an option.
+@functools.partial(
+    jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_cpu_prefer_vector_width": 512}
+)
 def _run(function: Callable, settings: Hashable, chunk: int, shared: PyTree, data: PyTree) -> Any:
     return rows.in_chunks(functools.partial(function, settings), shared, data, chunk)
 

@@ -39,6 +39,13 @@ def test_reductions_and_lists_are_numpys(p, dtype):
             assert_allclose([peak[i], row[where[i]]], row.max(), rtol=2 * p * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("k", [1, 33, 113, 784, 3001])
+def test_inner_products_are_numpys(k):
+    a, b = np.random.default_rng(k).normal(size=(2, 5, k)).astype("f4")
+    found = each(lambda pair: (kernels.dot(*pair), kernels.norm(pair[0])), (a, b))
+    assert_allclose(found, [(a * b).sum(1, "f8"), np.linalg.norm(a, axis=1)], atol=2e-6 * k**0.5)
+
+
 def test_combine_reads_nothing_past_its_terms():
     lines = np.random.default_rng(0).normal(size=(10, 5)).astype("f4")
     lines[9] = np.nan

@@ -249,7 +249,7 @@ def _over_rows(
             lambda _, part: run(subject, part), (), jax.lax.stop_gradient(data), chunk
         )
     else:
-        result = rows.map_rows(run, subject, data, chunk, _target)
+        result = rows.map_rows(run, subject, data, chunk, lambda s, d: _target(s, rows.count(d)))
     return rows.unflatten(jax.lax.stop_gradient(result), batch)
 
 

@@ -144,8 +144,13 @@ def _share(settings: _Settings, classifier: Classifier, signals: int) -> tuple[S
 @functools.partial(jax.jit, static_argnums=0)
 def _certify(settings: _Settings, classifier: Classifier, x: Signals) -> tuple[Any, Array]:
     batch, chunk = x.shape[:-1], search_rows(classifier)
-    function, share = (functools.partial(f, settings) for f in (_certify_chunk, _share))
-    result = rows.map_rows(function, classifier, rows.flatten(x, batch), chunk, share)
+    result = rows.map_rows(
+        functools.partial(_certify_chunk, settings),
+        classifier,
+        rows.flatten(x, batch),
+        chunk,
+        lambda classifier, x: _share(settings, classifier, len(x)),
+    )
     return rows.unflatten(result, batch)
 
 

@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool
 from jsc import inputs, rows, threads
 from jsc.encoder import iterate
 from jsc.encoder.derivative import differentiable_solve
-from jsc.encoder.iterate import Solution
 from jsc.encoder.problem import Codes, Problem, Signals, pose
 from jsc.encoder.solvers import ActiveSetCG, Solver
+from jsc.encoder.stepping import Solution
 from jsc.inputs import ArrayLike
 
 
@@ -98,11 +98,13 @@ def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None =
     batch, chunk = x.shape[:-1], iterate.chunk_rows(problem)
     if (count := threads.count((problem, x, init), math.prod(batch), chunk)) == 1:
         return _solutions(solver, problem, x, init)
-    engine = _build(solver, problem, math.prod(batch), init is None)
-    return threads.map_rows(iterate.solve_chunk, solver, engine, (x, init), batch, chunk, count)
+    shared = _share(
+        solver, problem, math.prod(batch), iterate.sample(rows.flatten(np.asarray(x), batch), init)
+    )
+    return threads.map_rows(iterate.solve_chunk, solver, shared, (x, init), batch, chunk, count)
 
 
-_build = jax.jit(iterate.build, static_argnums=(0, 2, 3))
+_share = jax.jit(iterate.share, static_argnums=(0, 2))
 
 
 @functools.partial(jax.jit, static_argnums=0)

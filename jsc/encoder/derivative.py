@@ -16,9 +16,9 @@ from jaxtyping import Array, Float
 
 from jsc import rows
 from jsc.encoder import iterate
-from jsc.encoder.iterate import Solution
 from jsc.encoder.problem import Problem, gram_matrix
 from jsc.encoder.solvers import Batch, Solver
+from jsc.encoder.stepping import Solution
 from jsc.encoder.support import solve_on_support, system_of
 
 # Each chunk of a backward pass adds to a whole dictionary's gradient, which its rows must repay.
@@ -35,7 +35,9 @@ def differentiable_solve(
         problem,
         (x, init),
         iterate.chunk_rows(problem),
-        lambda problem, n: iterate.build(solver, problem, n, init is None),
+        lambda problem, data: iterate.share(
+            solver, problem, rows.count(data), iterate.sample(*data)
+        ),
     )
 
 
@@ -92,7 +94,9 @@ def _code_change(shared: tuple, chunk: tuple, dx: Float[Array, "n d"] | None) ->
             system,
             (support, right),
             rows.chunk_rows(problem.atoms),
-            lambda system, n: system._replace(problem=system.problem.tabulated(n)),
+            lambda system, data: system._replace(
+                problem=system.problem.tabulated(rows.count(data))
+            ),
         )
 
     return lax.custom_linear_solve(

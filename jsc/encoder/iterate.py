@@ -1,36 +1,23 @@
 """A solve from start to finish, for any solver."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, UInt
 
 from jsc import kernels, rows
-from jsc.encoder import head_start, row_by_row, stepping, together
+from jsc.encoder import head_start, row_by_row, shortlist, sieve, stepping, together
 from jsc.encoder.problem import Problem, norm
+from jsc.encoder.shortlist import Tables
 from jsc.encoder.solvers import Batch, Engine, Solver
-from jsc.encoder.stepping import Goal, State
+from jsc.encoder.stepping import Goal, Solution, State
 
 _STEPS_FOR_PIVOTS = 50  # a smaller budget goes further on steps that move all atoms at once
 _ATOMS_FOR_GUESS = 512  # on fewer, pivots cost less than a head start saves
-
-
-class Solution(NamedTuple):
-    """What `lasso` returns, per signal.
-
-    Attributes:
-        code: The best iterate, with exact zeros.
-        kkt_residual: The largest violation of the optimality conditions at ``code``.
-        steps: The number of steps taken. Pivots count, up to half of ``max_steps``.
-        converged: Whether the residual is within the solver's tolerance.
-    """
-
-    code: Float[Array, "*batch p"]
-    kkt_residual: Float[Array, "*batch"]
-    steps: Int[Array, "*batch"]
-    converged: Bool[Array, "*batch"]
+_SIGNALS_FOR_SIEVE = 512
+_SAMPLE = 12  # so many signals show whether shortlists are short
 
 
 def build(solver: Solver, problem: Problem, signals: int, cold: bool = True) -> Engine:
@@ -50,6 +37,21 @@ def build(solver: Solver, problem: Problem, signals: int, cold: bool = True) -> 
     return engine
 
 
+def share(
+    solver: Solver, problem: Problem, signals: int, sample: Float[Array, "m d"] | None
+) -> tuple[Engine, Tables | None]:
+    """`build`, and the tables for shortlists. Only cold signals come with a ``sample``."""
+    engine = build(solver, problem, signals, sample is not None)
+    if sample is None or signals < _SIGNALS_FOR_SIEVE or not _sifts(solver, problem):
+        return engine, None
+    return engine, shortlist.tables(engine, sample)
+
+
+def sample(x: Float[Array, "n d"], init: Batch | None) -> Float[Array, "m d"] | None:
+    """What `share` needs of the signals."""
+    return x[:: len(x) // _SAMPLE + 1] if init is None else None
+
+
 def chunk_rows(problem: Problem) -> int:
     """How many signals to solve at once. A chunk holds them once, beside many arrays of codes."""
     return rows.chunk_rows(problem.atoms + len(problem.dictionary) // 16)
@@ -59,17 +61,44 @@ def solve_signals(
     solver: Solver, engine: Engine, x: Float[Array, "n d"], init: Batch | None = None
 ) -> Solution:
     """`solve` to the solver's own tolerance. Invalid input gives NaN, and never converges."""
-    size = norm(x)
+    tol = _tolerance(solver, engine, norm(x))
+    return _masked(solve(solver, engine, engine.problem.correlate(x), tol, init), tol)
+
+
+def solve_chunk(
+    solver: Solver, shared: tuple[Engine, Tables | None], chunk: tuple[Array, Batch | None]
+) -> Solution:
+    """`solve_signals` for the result of `share`, and ``(x, init)``, on shortlists if they pay."""
+    (engine, tables), (x, init) = shared, chunk
+    if tables is None:
+        return solve_signals(solver, engine, x, init)
+
+    def on_shortlists() -> tuple[Solution, Goal]:
+        rounded = sieve.rounded(x)
+        tol = _tolerance(solver, engine, rounded.size)
+        found = shortlist.solve(engine, tables, x, tables.sieve.candidates(rounded, tol), tol)
+        return found, Goal(jnp.zeros_like(found.code), tol)
+
+    def by_pivots() -> tuple[Solution, Goal]:
+        goal = Goal(engine.problem.correlate(x), _tolerance(solver, engine, norm(x)))
+        return _by_pivots(solver, engine, goal, None), goal
+
+    def linear(index: UInt[Array, " k"]) -> Batch:
+        return lax.cond(tables.pays, lambda: engine.problem.correlate(x[index]), lambda: b[index])
+
+    # The branches share the last steps, which take long to compile.
+    found, (b, tol) = lax.cond(tables.pays, on_shortlists, by_pivots)
+    return _masked(_finished(solver, engine, found, tol, linear), tol)
+
+
+def _tolerance(solver: Solver, engine: Engine, size: Float[Array, " n"]) -> Float[Array, " n"]:
     valid = jnp.isfinite(size) & jnp.isfinite(engine.unit).all()
-    tol = jnp.where(valid, solver.tolerance(x.dtype) * size, jnp.nan)
-    found = solve(solver, engine, engine.problem.correlate(x), tol, init)
-    code, residual = rows.select(valid, found[:2], (jnp.nan, jnp.nan))
+    return jnp.where(valid, solver.tolerance(size.dtype) * size, jnp.nan)
+
+
+def _masked(found: Solution, tol: Float[Array, " n"]) -> Solution:
+    code, residual = rows.select(jnp.isnan(tol), (jnp.nan, jnp.nan), found[:2])
     return found._replace(code=code, kkt_residual=residual)
-
-
-def solve_chunk(solver: Solver, engine: Engine, chunk: tuple[Array, Batch | None]) -> Solution:
-    """`solve_signals` for ``(x, init)``."""
-    return solve_signals(solver, engine, *chunk)
 
 
 def solve(
@@ -89,7 +118,7 @@ def solve(
     if init is not None:
         engine = engine._replace(factors=None)
     if _pivots(solver):
-        return _by_pivots(solver, engine, goal, init)
+        return _finished(solver, engine, _by_pivots(solver, engine, goal, init), tol, b.__getitem__)
     return _judged(engine, together.solve(solver, engine, goal, init), goal)
 
 
@@ -97,29 +126,40 @@ def _pivots(solver: Solver) -> bool:
     return solver.takes_shortcuts and solver.max_steps >= _STEPS_FOR_PIVOTS and kernels.available()
 
 
+def _sifts(solver: Solver, problem: Problem) -> bool:
+    return _pivots(solver) and shortlist.suits(problem)
+
+
 def _by_pivots(solver: Solver, engine: Engine, goal: Goal, init: Batch | None) -> Solution:
-    """Row by row, then the solver's own steps for the rows that are left."""
     (b, tol), opens, guess = goal, solver.opens_by_thresholding(engine), None
     if engine.factors:
         split = functools.partial(head_start.by_splitting, engine, engine.factors)
         guess = split(b) if opens is None else lax.cond(opens, lambda b: b, split, b)
     engine = engine._replace(factors=None)
     init = None if init is None else engine.problem.usable(init)
-    z, residual, violation, steps = row_by_row.solve(
-        engine, opens is not None and opens, b, 0.8 * tol, init, guess
-    )
-    converged = violation <= stepping.headroom(engine, z, goal)
+    return row_by_row.solve(engine, opens is not None and opens, b, tol, init, guess)
 
-    def resume(old: Solution, goal: Goal, real: Array) -> Solution:
-        goal = goal._replace(tol=jnp.where(real, goal.tol, jnp.inf))
+
+def _finished(
+    solver: Solver,
+    engine: Engine,
+    found: Solution,
+    tol: Float[Array, " n"],
+    linear: Callable[[UInt[Array, " k"]], Batch],
+) -> Solution:
+    """The solver's own steps for the rows that a kernel left, whose ``b`` is ``linear(index)``."""
+
+    def resume(old: Solution, data: tuple[Array, Array], real: Array) -> Solution:
+        goal = Goal(linear(data[0]), jnp.where(real, data[1], jnp.inf))
         return _judged(engine, together.resume(solver, engine, goal, old.code, old.steps), goal)
 
-    found = Solution(z, residual, jnp.minimum(steps, solver.max_steps // 2), converged)
-    return rows.update(resume, ~converged & jnp.isfinite(tol), found, goal, 2 * rows.few_rows())
+    start = found._replace(steps=jnp.minimum(found.steps, solver.max_steps // 2))
+    left, index = ~found.converged & jnp.isfinite(tol), jnp.arange(len(tol), dtype=jnp.uint32)
+    return rows.update(resume, left, start, (index, tol), 2 * rows.few_rows())
 
 
 def _judged(engine: Engine, state: State, goal: Goal) -> Solution:
     (z, _, _), slope, steps = state
-    within = slope.violation <= stepping.headroom(engine, z, goal) + 1e-3 * goal.tol
+    within = slope.violation <= stepping.headroom(norm(z / engine.unit), goal.tol) + 1e-3 * goal.tol
     converged = within & jnp.isfinite(norm(slope.descent))
     return Solution(z, jnp.abs(slope.descent / engine.unit).max(-1), steps, converged)

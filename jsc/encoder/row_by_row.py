@@ -19,20 +19,14 @@ from jsc.encoder import pivoting
 from jsc.encoder.pivoting import Atoms, Tableau
 from jsc.encoder.problem import Problem
 from jsc.encoder.solvers import Batch, Engine
+from jsc.encoder.stepping import Solution, headroom
 from jsc.kernels import Index, Vector, at
 
+AIM = 0.8
+"""A kernel stops at this share of the tolerance."""
 _TEST, _THRESHOLD, _NARROW, _WHOLE, _END = 0, 1, 2, 10, 11  # eight rounds may be narrow
 # Beyond this many pivots on all atoms, even slowly converging conjugate steps cost less.
 _MOST_PIVOTS = 192
-
-
-class Found(NamedTuple):
-    """Codes, with the largest entry of their steepest descent, as it is and for unit atoms."""
-
-    z: Batch
-    residual: Float[Array, " n"]
-    violation: Float[Array, " n"]
-    steps: Int[Array, " n"]
 
 
 class _Row(NamedTuple):
@@ -54,11 +48,11 @@ def solve(
     engine: Engine,
     orthogonal: Bool[Array, ""] | bool,
     b: Batch,
-    aim: Float[Array, " n"],
+    tol: Float[Array, " n"],
     init: Batch | None,
     guess: Batch | None,
-) -> Found:
-    """Bring each violation down to ``aim``, except in rows that steps on a batch suit better.
+) -> Solution:
+    """Bring each violation under ``tol``, except in rows that steps on a batch suit better.
 
     ``guess`` estimates ``c + diag(G)·z`` at the solution.
     """
@@ -72,13 +66,13 @@ def solve(
         _solve_row,
         (engine, 1 / engine.give, orthogonal),
         lambda: {stage: pivoting.tableau(*shape, b.dtype) for stage, shape in shapes.items()},
-        (b, aim, init, guess),
+        (b, tol, init, guess),
     )
 
 
-def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[dict, Found]:
-    (engine, diagonal, orthogonal), (b, aim, init, guess) = shared, data
-    problem, p, size = engine.problem, len(b), width(engine.problem)
+def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[dict, Solution]:
+    (engine, diagonal, orthogonal), (b, tol, init, guess) = shared, data
+    problem, p, size, aim = engine.problem, len(b), width(engine.problem), AIM * tol
     atoms = Atoms(problem, engine.unit, diagonal)
     pivots = jnp.where(_suits_a_batch(engine, b), _END, jnp.int32(min(rooms)))
 
@@ -127,7 +121,8 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
         _Row(stage, z, c, jnp.full_like(aim, jnp.inf), jnp.uint32(0), rooms),
     )
     residual = kernels.largest(problem.descent(end.z, end.c))
-    return end.rooms, Found(end.z, residual, end.violation, end.steps.astype(jnp.int32))
+    converged = end.violation <= headroom(kernels.norm(end.z / engine.unit), tol)
+    return end.rooms, Solution(end.z, residual, end.steps.astype(jnp.int32), converged)
 
 
 def _suits_a_batch(engine: Engine, b: Vector) -> Bool[Array, ""]:

@@ -13,6 +13,22 @@ _PATIENCE = 4000
 _NOISE = 30  # below so many roundings, two ways to compute a violation can disagree
 
 
+class Solution(NamedTuple):
+    """What `lasso` returns, per signal.
+
+    Attributes:
+        code: The best iterate, with exact zeros.
+        kkt_residual: The largest violation of the optimality conditions at ``code``.
+        steps: The number of steps taken. Pivots count, up to half of ``max_steps``.
+        converged: Whether the residual is within the solver's tolerance.
+    """
+
+    code: Float[Array, "*batch p"]
+    kkt_residual: Float[Array, "*batch"]
+    steps: Int[Array, "*batch"]
+    converged: Bool[Array, "*batch"]
+
+
 class State(NamedTuple):
     """Where each row stands."""
 
@@ -53,14 +69,14 @@ def started(solver: Solver, state: State) -> State:
     return state._replace(now=Iterate(z, c, solver.start(z, c)))
 
 
-def rounding(engine: Engine, z: Batch) -> Float[Array, " n"]:
-    """About how much rounding changes a violation."""
-    return jnp.finfo(z.dtype).eps * norm(z / engine.unit)
+def _rounding(length: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """About how much rounding changes a violation, where the code for unit atoms has this norm."""
+    return jnp.finfo(length.dtype).eps * length
 
 
-def headroom(engine: Engine, z: Batch, goal: Goal) -> Float[Array, " n"]:
-    """The violation that meets the goal with room for its rounding."""
-    return 0.95 * goal.tol - rounding(engine, z)
+def headroom(length: Float[Array, "*n"], tol: Float[Array, "*n"]) -> Float[Array, "*n"]:
+    """The violation that meets ``tol`` with room for its `_rounding`."""
+    return 0.95 * tol - _rounding(length)
 
 
 def unfinished(solver: Solver, engine: Engine, state: State, goal: Goal) -> Bool[Array, " n"]:
@@ -69,9 +85,9 @@ def unfinished(solver: Solver, engine: Engine, state: State, goal: Goal) -> Bool
     A row that only rounding keeps from its goal gets fewer, since it needs luck.
     Loops carry this mask: two evaluations could round differently, and loop for ever.
     """
-    z, violation = state.now.z, state.slope.violation
-    room = headroom(engine, z, goal)
-    stuck = (room <= rounding(engine, z)) & (violation <= _NOISE * rounding(engine, z))
+    length, violation = norm(state.now.z / engine.unit), state.slope.violation
+    room = headroom(length, goal.tol)
+    stuck = (room <= _rounding(length)) & (violation <= _NOISE * _rounding(length))
     limit = jnp.where(stuck, min(_PATIENCE, solver.max_steps), solver.max_steps)
     return (violation > room) & (state.steps < limit)
 
@@ -87,7 +103,7 @@ def plan(
     """At most ``budget`` further steps towards the goal."""
     last_step = steps + jnp.minimum(solver.max_steps - steps, budget)
     # A negative aim, where rounding exceeds the tolerance, still uses up the steps.
-    return Task(goal.b, 0.9 * headroom(engine, z, goal), last_step)
+    return Task(goal.b, 0.9 * headroom(norm(z / engine.unit), goal.tol), last_step)
 
 
 def live(state: State, task: Task) -> Bool[Array, " n"]:

@@ -41,7 +41,7 @@ def solve(solver: Solver, engine: Engine, goal: Goal, init: Batch | None) -> Sta
 def resume(solver: Solver, engine: Engine, goal: Goal, z: Batch, steps: Int[Array, " n"]) -> State:
     """The solver's steps alone, for a few rows that have taken ``steps`` to reach ``z``."""
     state = measure(engine, _start(engine.problem, goal.b, z), steps)
-    return _finish(solver, engine, state, goal, unfinished(solver, engine, state, goal), levels=2)
+    return _finish(solver, engine, state, goal, unfinished(solver, engine, state, goal), levels=1)
 
 
 def _start(problem: Problem, b: Batch, init: Batch | None) -> Iterate:

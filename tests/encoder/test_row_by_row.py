@@ -18,9 +18,9 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on 
 def kernel_alone(problem, x, init=None):
     engine = iterate.build(jsc.ActiveSetCG(), problem, len(x), cold=False)
     opens = jsc.ActiveSetCG().opens_by_thresholding(engine)
-    aim = 5e-6 * (x**2).sum(-1) ** 0.5
+    tol = 6e-6 * (x**2).sum(-1) ** 0.5
     return row_by_row.solve(
-        engine, opens is not None and opens, problem.correlate(x), aim, init, None
+        engine, opens is not None and opens, problem.correlate(x), tol, init, None
     )
 
 
@@ -35,12 +35,12 @@ def test_pivots_reach_the_optimum_from_any_start(d, p, n, positive):
     lam, l2, x = rng.uniform(0.15, 0.25, p), 0.05 * positive, unit_rows(rng, n, d)
     x[:2] *= np.float32([[0], [3]])
     problem, _ = pose(dictionary, x, lam, l2, positive)
-    code = kernel_alone(problem, x).z
+    code = kernel_alone(problem, x).code
     for init in None, 0 * code, 0.9 * code, code[::-1]:
         found = kernel_alone(problem, x, init)
-        residual = kkt_residual(dictionary, x, lam, found.z, l2=l2, positive=positive)
+        residual = kkt_residual(dictionary, x, lam, found.code, l2=l2, positive=positive)
         assert (residual <= 1e-5 * np.linalg.norm(x, axis=1)).all()
-        assert_allclose(found.residual, residual, atol=2e-6)
+        assert_allclose(found.kkt_residual, residual, atol=2e-6)
     assert not kernel_alone(problem, x, code).steps.any()
 
 
@@ -48,8 +48,8 @@ def test_pivots_exchange_atoms_in_a_support_that_spans_the_space():
     rng = np.random.default_rng(0)
     dictionary, x = unit_columns(rng, 12, 60), unit_rows(rng, 50, 12)
     found = kernel_alone(*pose(dictionary, x, 0.005, 0, False))
-    assert np.median((found.z != 0).sum(1)) == 12 and np.median(found.steps) > 16
-    assert kkt_residual(dictionary, x, 0.005, found.z).max() <= 1e-5
+    assert np.median((found.code != 0).sum(1)) == 12 and np.median(found.steps) > 16
+    assert kkt_residual(dictionary, x, 0.005, found.code).max() <= 1e-5
 
 
 def test_a_problem_with_no_minimum_ends_unconverged():
@@ -71,7 +71,7 @@ def test_large_supports_are_left_to_conjugate_steps(overlap):
     if overlap == "orthogonal":
         dictionary = np.linalg.qr(dictionary)[0] + 0.05 * dictionary
     x[:10] *= 30
-    left = kernel_alone(*pose(dictionary, x, 0.12, 0, False)).violation > 1e-3
+    left = kernel_alone(*pose(dictionary, x, 0.12, 0, False)).kkt_residual > 1e-3
     assert left[:10].all() and not left[10:].any()
     x[-1] = np.nan
     found = jax.jit(jsc.lasso)(dictionary, x, 0.12)

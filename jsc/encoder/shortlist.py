@@ -1,0 +1,136 @@
+"""Solve on the few atoms that a sieve leaves, in a CPU kernel, without ever forming ``Dᵀx``.
+
+The atoms are nearly orthogonal, so thresholding converges. It runs on ``w = z / give``, the
+correlation that each atom explains on its own.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, UInt
+
+from jsc import kernels
+from jsc.encoder.problem import NEARLY_ORTHOGONAL, Problem
+from jsc.encoder.row_by_row import AIM
+from jsc.encoder.sieve import MAX_DIMENSIONS, Sieve
+from jsc.encoder.solvers import Engine
+from jsc.encoder.stepping import Solution, headroom
+from jsc.kernels import Index, Vector, at, put
+
+WIDTH = 32
+"""The most atoms on a shortlist."""
+_GROUP = 8  # products looked up at once
+
+
+class Tables(NamedTuple):
+    """What all signals share."""
+
+    sieve: Sieve
+    atoms: Float[Array, "p d"]
+    spill: Float[Array, "p p"]  # what a unit of one atom's w takes from each other's correlation
+    pays: Bool[Array, ""]
+
+
+def suits(problem: Problem) -> bool:
+    """Whether ``Dᵀx`` costs enough to be worth avoiding.
+
+    A dictionary with more atoms already takes long to compile for, because of the head start.
+    """
+    d, p = problem.dictionary.shape
+    return 128 <= p < 512 and 256 <= d <= MAX_DIMENSIONS
+
+
+def tables(engine: Engine, sample: Float[Array, "n d"]) -> Tables:
+    """They pay if the atoms are nearly orthogonal and the ``sample`` has short lists."""
+    problem, sieve = engine.problem, Sieve.of(engine.problem, engine.unit)
+    assert problem.gram is not None
+    spill = jnp.where(jnp.eye(problem.atoms, dtype=bool), 0, engine.give[:, None] * problem.gram)
+    short = sieve.expected(sample) <= min(0.6 * WIDTH, problem.atoms / 12)
+    orthogonal = sieve.overlap.max() < NEARLY_ORTHOGONAL
+    return Tables(sieve, problem.dictionary.T, spill, orthogonal & short)
+
+
+def solve(
+    engine: Engine,
+    tables: Tables,
+    x: Float[Array, "n d"],
+    chosen: Bool[Array, "n p"],
+    tol: Float[Array, " n"],
+) -> Solution:
+    """Solve on the ``chosen`` atoms. A row with too many is left at zero, and not converged."""
+    return kernels.map_rows(
+        _solve_row,
+        (engine, tables.atoms, tables.spill),
+        lambda: jnp.zeros((WIDTH, WIDTH), x.dtype),
+        (x, chosen, tol),
+    )
+
+
+class _Short(NamedTuple):
+    """The entries of the listed atoms. Past them, ``unit`` is zero and ``spill`` is stale."""
+
+    spill: Float[Array, "w w"]
+    b: Vector
+    unit: Vector
+    lam: Float[Array, "*w"]
+
+
+def _solve_row(shared: tuple, room: Float[Array, "w w"], data: tuple) -> tuple[Array, Solution]:
+    (engine, atoms, spill), (x, chosen, tol) = shared, data
+    listed, length = kernels.listed(chosen, WIDTH)
+    fits = length <= WIDTH
+    length *= fits
+    spill, b, unit, lam = _gather(engine, atoms, spill, room, x, listed, length)
+    problem = dataclasses.replace(engine.problem, lam=lam)
+
+    def step(state: tuple) -> tuple:
+        _, y, before, _, steps = state
+        w = problem.shrink(jnp.where(unit > 0, y, 0))
+        y = kernels.combine(b, length, lambda i: (at(w, i), at(spill, i)))
+        violation = kernels.largest(problem.descent(w, y - w) * unit)
+        return w, y, violation, (violation > AIM * tol) & (violation < before / 2), steps + 1
+
+    def place(i: Index, z: Vector) -> Vector:
+        return put(z, at(listed, i), at(w, i) * at(engine.give, at(listed, i)))
+
+    start = b, b, jnp.full_like(tol, jnp.inf), jnp.bool(True), jnp.int32(0)
+    w, y, violation, _, steps = lax.while_loop(lambda state: state[3], step, start)
+    z = lax.fori_loop(jnp.uint32(0), length, place, jnp.zeros_like(engine.unit))
+    residual = kernels.largest(jnp.where(unit > 0, problem.descent(w, y - w), 0))
+    norm = kernels.norm(w * unit)
+    converged = fits & (violation <= headroom(norm, tol))
+    return spill, Solution(z, residual, steps * (norm > 0), converged)
+
+
+def _gather(
+    engine: Engine,
+    atoms: Float[Array, "p d"],
+    spill: Float[Array, "p p"],
+    room: Float[Array, "w w"],
+    x: Float[Array, " d"],
+    listed: UInt[Array, " w"],
+    length: Index,
+) -> _Short:
+    lam, zeros = engine.problem.lam, jnp.zeros_like(room[0])
+
+    def add(i: Index, short: _Short) -> _Short:
+        atom = at(listed, i)
+
+        def look_up(state: tuple[Index, Array]) -> tuple[Index, Array]:
+            first, room = state
+            others = lax.dynamic_slice_in_dim(listed, first, _GROUP, allow_negative_indices=False)
+            part = at(spill, atom).at[others.astype(jnp.uint16)].get(mode="promise_in_bounds")
+            return first + _GROUP, put(room, (i, first), part)
+
+        start = jnp.uint32(0), short.spill
+        return _Short(
+            lax.while_loop(lambda state: state[0] < length, look_up, start)[1],
+            put(short.b, i, kernels.dot(x, at(atoms, atom))),
+            put(short.unit, i, at(engine.unit, atom)),
+            put(short.lam, i, at(lam, atom)) if lam.ndim else lam,
+        )
+
+    empty = _Short(room, zeros, zeros, zeros if lam.ndim else lam)
+    return lax.fori_loop(jnp.uint32(0), length, add, empty)

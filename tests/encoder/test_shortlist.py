@@ -1,0 +1,113 @@
+"""Codes that never form Dᵀx: the sieve's promise, and the solve on what it leaves."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jsc
+from jsc.encoder import iterate, shortlist, sieve
+from jsc.encoder.problem import pose
+from tests.problems import kkt_residual, unit_columns, unit_rows
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on a CPU only")
+
+
+def planted(rng, d, p, n, skew):
+    """Nearly orthogonal unit atoms, and unit signals with a few of them in noise."""
+    dictionary = np.linalg.qr(unit_columns(rng, d, p))[0] + skew * unit_columns(rng, d, p)
+    dictionary /= np.linalg.norm(dictionary, axis=0)
+    x = (rng.normal(size=(n, p)) * (rng.random((n, p)) < 5 / p)) @ dictionary.T
+    x += unit_rows(rng, n, d)
+    return dictionary, (x / np.linalg.norm(x, axis=1, keepdims=True)).astype("f4")
+
+
+@pytest.fixture(params=[jnp.int8, jnp.bfloat16], ids=["int8", "bfloat16"])
+def candidates(request, monkeypatch):
+    """The sieve alone, for the type that either release of JAX multiplies."""
+    monkeypatch.setattr(sieve, "ROUGH", request.param)
+
+    @jax.jit
+    def run(problem, x, tol):
+        shared = sieve.Sieve.of(problem.prepared(), problem.inverse_norms())
+        return shared.candidates(sieve.rounded(x), tol)
+
+    return lambda dictionary, x, lam, tol=0.0: np.asarray(
+        run(*pose(dictionary, x, lam, 0, False), np.full(len(x), tol, "f4"))
+    )
+
+
+def test_rounding_hides_no_atom_above_the_threshold(candidates):
+    """The entries of the signals and of the atoms all round down by nearly half a step."""
+    entry = (64 + 0.49) / 127 if jnp.int8 == sieve.ROUGH else 0.5 + 0.49 / 256
+    p, block = 8, np.r_[1, np.full(63, entry)]
+    dictionary = np.kron(np.eye(p), block[:, None]).astype("f4")
+    for scale in 2.0**-30, 1, 2.0**30:
+        x = dictionary.T * np.float32(scale)
+        exact = (x.astype(float) @ dictionary)[0, 0]
+        assert (candidates(dictionary, x, exact * (1 - 1e-6)) == np.eye(p)).all()
+        assert not candidates(dictionary, x, exact * 1.03).any()
+
+
+def test_an_atom_that_only_others_push_over_the_threshold_is_kept(candidates):
+    dictionary = np.float32([[1, -0.3], [0, 0.91**0.5]])
+    x = np.float32([[1, 0.35 / 0.91**0.5]])
+    assert abs(x @ dictionary)[0, 1] < 0.06 and jsc.encode(dictionary, x, 0.25)[0, 1] > 0
+    assert candidates(dictionary, x, 0.25).all()
+
+
+def test_the_sieve_keeps_every_support_and_drops_most_other_atoms(candidates):
+    rng = np.random.default_rng(0)
+    for skew, most in (0.01, 6), (0.3, 40):
+        dictionary, x = planted(rng, 70, 40, 300, skew)
+        lengths = rng.uniform(0.1, 10, 40).astype("f4")
+        dictionary, lam = dictionary * lengths, rng.uniform(0.15, 0.25, 40) * lengths
+        kept = candidates(dictionary, x, lam, 1e-5)
+        assert kept[np.asarray(jsc.encode(dictionary, x, lam, solver=jsc.FISTA())) != 0].all()
+        assert kept.sum(1).mean() <= most
+    assert candidates(dictionary, x, lam, 0.3).all()
+
+
+@pytest.mark.parametrize(("dtype", "tol", "positive"), [("f4", 1e-5, False), ("f8", 1e-10, True)])
+def test_every_kind_of_row_is_solved_or_refused_on_its_own(dtype, tol, positive):
+    rng = np.random.default_rng(1)
+    dictionary, x = planted(rng, 260, 130, iterate._SIGNALS_FOR_SIEVE, 0.03)
+    lengths = rng.uniform(0.5, 2, 130) if positive else 1
+    dictionary, lam, l2 = (dictionary * lengths).astype(dtype), 0.2 * lengths, 0.1 * positive
+    x = x.astype(dtype)
+    x[1:7] *= np.array([0, 1e-6, 3, 30, np.nan, np.inf], dtype)[:, None]
+    solver, solve = jsc.ActiveSetCG(), jax.jit(jsc.lasso, static_argnames="positive")
+    with jax.enable_x64(dtype == "f8"):
+        problem, _ = pose(dictionary, x, lam, l2, positive)
+        assert jax.jit(iterate.share, static_argnums=(0, 2))(solver, problem, len(x), x[8:20])[
+            1
+        ].pays
+        for scale in 1, 0.1:  # at the smaller λ, shortlists do not pay
+            found = jax.device_get(solve(dictionary, x, scale * lam, l2=l2, positive=positive))
+            valid = np.isfinite(x).all(1)
+            assert (found.converged == valid).all() and np.isnan(found.code[~valid]).all()
+            assert (found.code[4] != 0).sum() > shortlist.WIDTH
+            residual = kkt_residual(
+                dictionary, x[valid], scale * lam, found.code[valid], l2=l2, positive=positive
+            )
+            allowed = tol * np.max(lengths) * np.linalg.norm(x[valid], axis=1)
+            assert (residual <= allowed).all()
+            assert (np.abs(found.kkt_residual[valid] - residual) <= 0.1 * allowed).all()
+
+
+def test_shortlists_settle_sparse_codes_with_no_further_steps():
+    dictionary, x = planted(np.random.default_rng(2), 70, 40, 200, 0.1)
+    solver = jsc.ActiveSetCG()
+
+    @jax.jit
+    def solve(problem, x):
+        engine, tol = iterate.build(solver, problem, len(x)), jnp.full(len(x), 1e-5)
+        tables = shortlist.tables(engine, x)
+        return shortlist.solve(
+            engine, tables, x, tables.sieve.candidates(sieve.rounded(x), tol), tol
+        )
+
+    found = solve(*pose(dictionary, x, 0.3, 0, False))
+    assert found.converged.all()
+    assert_allclose(found.code, jsc.encode(dictionary, x, 0.3, solver=jsc.FISTA()), atol=3e-5)
