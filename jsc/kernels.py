@@ -4,6 +4,9 @@ XLA normally launches each operation of a loop on its own, which costs more than
 arithmetic. `map_rows` marks a call the way XLA marks its own smallest loops. Inside it there may be
 control flow, elementwise operations, slices and gathers. There may be no scatter, sort or product,
 and no reduction but those below: XLA would hand these to a library that a kernel cannot call.
+
+From JAX 0.12 on, XLA also gives up on a kernel that it could share among cores. So a kernel fills
+and copies no large array, and in each loop the reads of arrays over 256 KB depend on one another.
 """
 
 import math
@@ -40,28 +43,41 @@ def map_rows(
     It runs on one core, and ``vmap`` calls it in a loop. ``function`` closes over no traced value.
     """
 
+    n, once = len(jax.tree.leaves(rows)[0]), jax.jit(function)
+
     @jax.jit
-    def kernel(shared: PyTree, rows: PyTree) -> PyTree:
-        n, start, once = len(jax.tree.leaves(rows)[0]), scratch(), jax.jit(function)
-
-        def row(i: Index) -> PyTree:
-            return jax.tree.map(lambda a: at(a, i), rows)
-
+    def kernel(shared: PyTree, rows: PyTree, start: tuple) -> PyTree:
         def fill(i: Index, state: tuple) -> tuple:
-            scratch, result = once(shared, state[0], row(i))
+            scratch, result = once(shared, state[0], _row(rows, i))
             return scratch, jax.tree.map(lambda whole, part: put(whole, i, part), state[1], result)
 
-        shapes = once.eval_shape(shared, start, row(jnp.uint32(0)))[1]
-        empty = jax.tree.map(lambda a: jnp.zeros((n, *a.shape), a.dtype), shapes)
-        return lax.fori_loop(_zero_from((shared, rows)), jnp.uint32(n), fill, (start, empty))[1]
+        return lax.fori_loop(_zero_from((shared, rows, start)), jnp.uint32(n), fill, start)[1]
 
     @jax.custom_batching.sequential_vmap
     def call(shared: PyTree, rows: PyTree) -> PyTree:
+        room = scratch()
+        shapes = once.eval_shape(shared, room, jax.eval_shape(_row, rows, jnp.uint32(0)))[1]
+        # Two kernels that shared constant zeros would have to copy them.
+        empty = jax.tree.map(lambda a: jnp.full((n, *a.shape), _zero_from(rows), a.dtype), shapes)
         # XLA would fold a constant into the kernel, and leave its argument unused.
-        result = kernel(*lax.optimization_barrier((shared, rows)))
+        result = kernel(*lax.optimization_barrier((shared, rows, (room, empty))))
         return set_xla_metadata(result, xla_cpu_small_call=True, inlineable=False)
 
     return call(shared, rows)
+
+
+def _row(rows: PyTree, i: Index) -> PyTree:
+    """Row ``i`` of each leaf. Each vector is copied out, and waits for the one before."""
+
+    def read(leaf: Array) -> Array:
+        nonlocal i
+        if leaf.ndim == 1:
+            return at(leaf, i)
+        vector = lax.optimization_barrier(at(leaf, i))
+        i += _zero_from(vector)
+        return vector
+
+    return jax.tree.map(read, rows)
 
 
 def _zero_from(arguments: PyTree) -> Index:

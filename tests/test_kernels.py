@@ -1,5 +1,7 @@
 """The parts of CPU kernels against NumPy, and what the kernels need from XLA."""
 
+from collections import Counter
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,12 +67,18 @@ def test_constant_and_unused_arguments_do_not_abort_the_compiler():
     assert kkt_residual(dictionary, x, 0.1, z).max() <= 1e-5
 
 
-def test_xla_keeps_the_solver_and_its_derivative_in_kernels():
-    """If a release of XLA inlines them, results stay right and take many times as long."""
-    rng = np.random.default_rng(0)
-    dictionary, x = unit_columns(rng, 9, 12), unit_rows(rng, 3, 9)
-    gradient = jax.jit(jax.grad(lambda x: jsc.encode(dictionary, x, 0.1).sum()))
-    calls = [
-        line for line in gradient.lower(x).compile().as_text().splitlines() if " call(" in line
-    ]
-    assert sum('inlineable="false"' in line and "xla_cpu_small_call" in line for line in calls) == 2
+@pytest.mark.parametrize(("d", "p", "lam"), [(260, 256, 0.2), (24, 1100, 0.3)])
+def test_xla_launches_nothing_for_single_rows(d, p, lam, tmp_path):
+    """If a release of XLA breaks kernels up, results stay right and take many times as long."""
+    rng, n = np.random.default_rng(0), 1024
+    dictionary = unit_columns(rng, d, p)
+    dictionary, x = np.linalg.qr(dictionary)[0] if d > p else dictionary, unit_rows(rng, n, d)
+    gradient = jax.jit(jax.grad(lambda d, x: jsc.encode(d, x, lam).sum()))
+    gradient = gradient.lower(dictionary, x).compile()
+    with jax.profiler.trace(tmp_path):
+        gradient(dictionary, x).block_until_ready()
+    (path,) = tmp_path.rglob("*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    events = (event.name for plane in planes for line in plane.lines for event in line.events)
+    launches = Counter(name for name in events if "fusion" in name)
+    assert 0 < max(launches.values()) < n / 4

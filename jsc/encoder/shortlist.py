@@ -117,20 +117,21 @@ def _gather(
 
     def add(i: Index, short: _Short) -> _Short:
         atom = at(listed, i)
-
-        def look_up(state: tuple[Index, Array]) -> tuple[Index, Array]:
-            first, room = state
-            others = lax.dynamic_slice_in_dim(listed, first, _GROUP, allow_negative_indices=False)
-            part = at(spill, atom).at[others.astype(jnp.uint16)].get(mode="promise_in_bounds")
-            return first + _GROUP, put(room, (i, first), part)
-
-        start = jnp.uint32(0), short.spill
-        return _Short(
-            lax.while_loop(lambda state: state[0] < length, look_up, start)[1],
-            put(short.b, i, kernels.dot(x, at(atoms, atom))),
-            put(short.unit, i, at(engine.unit, atom)),
-            put(short.lam, i, at(lam, atom)) if lam.ndim else lam,
+        return short._replace(
+            b=put(short.b, i, kernels.dot(x, at(atoms, atom))),
+            unit=put(short.unit, i, at(engine.unit, atom)),
+            lam=put(short.lam, i, at(lam, atom)) if lam.ndim else lam,
         )
 
+    def look_up(state: tuple[Index, Index, Array]) -> tuple[Index, Index, Array]:
+        i, first, room = state
+        others = lax.dynamic_slice_in_dim(listed, first, _GROUP, allow_negative_indices=False)
+        index = at(listed, i) * len(spill) + others
+        part = spill.ravel().at[index].get(mode="promise_in_bounds")
+        last = i + 1 == length
+        return (i + 1) * ~last, first + jnp.uint32(_GROUP) * last, put(room, (i, first), part)
+
+    start = jnp.uint32(0), jnp.uint32(0), room
+    room = lax.while_loop(lambda state: state[1] < length, look_up, start)[2]
     empty = _Short(room, zeros, zeros, zeros if lam.ndim else lam)
     return lax.fori_loop(jnp.uint32(0), length, add, empty)
