@@ -85,8 +85,8 @@ def _code_change(shared: tuple, chunk: tuple, dx: Float[Array, "n d"] | None) ->
         if problem.gram is None:
             c = problem.correlate(x - problem.synthesize(z)) - problem.l2 * z
         else:
-            c = problem.correlate(x) - problem.curvature(z)
-        return jnp.where(support, c - problem.lam * jnp.sign(z), 0)
+            c = problem.correlate(x) + problem.curvature(-z)
+        return c - problem.lam * jnp.sign(z)  # `invert` reads the support only
 
     def invert(_: object, right: Batch) -> Batch:
         return rows.map_rows(

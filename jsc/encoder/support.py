@@ -1,5 +1,7 @@
 """The linear system on each row's support, which derivatives and attacks solve."""
 
+import functools
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,6 +11,8 @@ from jsc import kernels, rows
 from jsc.encoder import pivoting, row_by_row
 from jsc.encoder.problem import Problem, inner
 from jsc.encoder.solvers import Batch
+
+_FEW = 16  # a support this small has a tableau of its own, which is cheaper to fill
 
 
 class System(NamedTuple):
@@ -50,14 +54,28 @@ def _eliminate(
     (problem, unit), size = system, row_by_row.width(system.problem)
     atoms = pivoting.Atoms(problem, unit, unit**-2 + problem.l2)
 
-    def solve_row(atoms: pivoting.Atoms, room: pivoting.Tableau, row: tuple[Array, Array]) -> tuple:
-        own = atoms.among(row[0], size).gathered()
-        fits = own.length <= size
-        room, found, least = pivoting.linear(own._replace(length=own.length * fits), room, row[1])
-        return room, (found, ~(fits & (least > 3 * jnp.finfo(right.dtype).eps ** 0.5)))
+    widths = (_FEW, size) if size >= 4 * _FEW else (size,)
+
+    def solve_row(atoms: pivoting.Atoms, rooms: dict, row: tuple[Array, Array]) -> tuple:
+        listed, length = kernels.listed(row[0], size)
+
+        def solve(width: int, state: tuple) -> tuple:
+            own = atoms._replace(listed=listed[:width], length=length).gathered()
+            room, found, least = pivoting.linear(own, state[0][width], row[1])
+            return state[0] | {width: room}, found, least
+
+        state = rooms, jnp.zeros_like(row[1]), jnp.zeros_like(row[1][0])
+        for narrower, width in itertools.pairwise((-1, *widths)):
+            fits = (length >= narrower + 1) & (length <= width)
+            state = kernels.when(fits, functools.partial(solve, width), state)
+        rooms, found, least = state
+        return rooms, (found, ~(least > 3 * jnp.finfo(right.dtype).eps ** 0.5))
 
     return kernels.map_rows(
-        solve_row, atoms, lambda: pivoting.tableau(size, size, right.dtype), (support, right)
+        solve_row,
+        atoms,
+        lambda: {width: pivoting.tableau(width, width, right.dtype) for width in widths},
+        (support, right),
     )
 
 
