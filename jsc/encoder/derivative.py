@@ -22,7 +22,7 @@ from jsc.encoder.stepping import Solution
 from jsc.encoder.support import solve_on_support, system_of
 
 # Each chunk of a backward pass adds to a whole dictionary's gradient, which its rows must repay.
-_LEAST_CHUNK = 512
+_LEAST_CHUNK = 1024
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
