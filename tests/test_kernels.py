@@ -67,13 +67,13 @@ def test_constant_and_unused_arguments_do_not_abort_the_compiler():
     assert kkt_residual(dictionary, x, 0.1, z).max() <= 1e-5
 
 
-@pytest.mark.parametrize(("d", "p", "lam"), [(260, 256, 0.2), (24, 1100, 0.3)])
-def test_xla_launches_nothing_for_single_rows(d, p, lam, tmp_path):
+@pytest.mark.parametrize(("d", "p", "n"), [(260, 256, 4096), (24, 1100, 1024)])
+def test_xla_launches_nothing_for_single_rows(d, p, n, tmp_path):
     """If a release of XLA breaks kernels up, results stay right and take many times as long."""
-    rng, n = np.random.default_rng(0), 1024
+    rng = np.random.default_rng(0)
     dictionary = unit_columns(rng, d, p)
     dictionary, x = np.linalg.qr(dictionary)[0] if d > p else dictionary, unit_rows(rng, n, d)
-    gradient = jax.jit(jax.grad(lambda d, x: jsc.encode(d, x, lam).sum()))
+    gradient = jax.jit(jax.grad(lambda d, x: jsc.encode(d, x, 0.25).sum()))
     gradient = gradient.lower(dictionary, x).compile()
     with jax.profiler.trace(tmp_path):
         gradient(dictionary, x).block_until_ready()

@@ -16,7 +16,7 @@ from jsc.encoder.stepping import Goal, Solution, State
 
 _STEPS_FOR_PIVOTS = 50  # a smaller budget goes further on steps that move all atoms at once
 _ATOMS_FOR_GUESS = 512  # on fewer, pivots cost less than a head start saves
-_SIGNALS_FOR_SIEVE = 512
+_SIGNALS_FOR_SIEVE = 4096  # half as many barely repay its tables, and it takes long to compile
 _SAMPLE = 12  # so many signals show whether shortlists are short
 
 
