@@ -21,6 +21,7 @@ UNOPTIMIZED = {
     *("attacks", "benchmarks", "commands", "derivative", "devices", "docs", "figures", "fit"),
     *("flax", "gap", "generalization", "head_start", "mnist", "model", "rows", "sklearn"),
     *("smoothing", "step", "synthetic", "threads", "transformations"),
+    "xla_launches_nothing_for_single_rows",
 }
 LONG_RUNNING = {"test_mnist", "test_examples_run[README.md]"}
 
@@ -28,7 +29,8 @@ LONG_RUNNING = {"test_mnist", "test_examples_run[README.md]"}
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Unoptimised code compiles up to five times as fast."""
-    quick = item.path.stem.removeprefix("test_") in UNOPTIMIZED
+    names = item.path.stem, getattr(item, "originalname", item.name)
+    quick = any(name.removeprefix("test_") in UNOPTIMIZED for name in names)
     level = int(item.name in LONG_RUNNING) if quick else 3
     flags = f"{FLAGS} --xla_backend_optimization_level={level}"
     flags += f" --xla_llvm_disable_expensive_passes={str(quick).lower()}"

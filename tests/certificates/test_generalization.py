@@ -99,12 +99,15 @@ def test_measuring_a_case_known_in_closed_form():
     assert traced(model, x).value == pytest.approx(bound.value, rel=1e-5)
 
 
-def test_with_too_few_samples_s_needs_the_fewest(problem):
-    model, x = problem
+def test_with_too_few_samples_s_needs_the_fewest():
+    # Equal cosines keep the Babel function clear of 1, near which any number of samples will do.
+    dictionary = np.linalg.cholesky(0.94 * np.eye(40) + 0.06).T
+    model = synthetic.binary_model(dictionary, np.ones(40) / 40**0.5, LAM)
+    x = unit_rows(np.random.default_rng(0), 40, 40)
     bound = jsc.measure_bound(model, x, radius=0.01, lipschitz=20)
     gaps, etas = jsc.encoder_gap(model.dictionary, x, LAM).min(0), jsc.babel(model.dictionary)
-    cost = {s: (1 - etas[s - 1]) / (gaps[s] - 0.02) ** 2 for s in range(15, 40) if etas[s - 1] < 1}
-    assert bound.arguments["s"] == min(cost, key=cost.get)
+    cost = {s: (1 - etas[s - 1]) / (gaps[s] - 0.02) ** 2 for s in range(1, 18) if gaps[s] > 0.02}
+    assert len(cost) > 1 and bound.arguments["s"] == min(cost, key=cost.get)
     assert not bound.valid and "too few samples" in bound.explain()
 
 
