@@ -18,10 +18,10 @@ FLAGS = os.environ["XLA_FLAGS"] = (
 )
 # These spend their time compiling, and do not study rounding. The rest compile as for users.
 UNOPTIMIZED = {
-    *("attacks", "benchmarks", "commands", "derivative", "devices", "docs", "figures", "fit"),
-    *("flax", "gap", "generalization", "head_start", "mnist", "model", "rows", "sklearn"),
-    *("smoothing", "step", "synthetic", "threads", "transformations"),
-    "xla_launches_nothing_for_single_rows",
+    *("api", "attacks", "benchmarks", "checkpoint", "commands", "common", "derivative", "devices"),
+    *("docs", "figures", "fit", "flax", "gap", "generalization", "head_start", "mnist", "model"),
+    *("plots", "preprocessing", "rows", "sklearn", "smoothing", "step", "storage", "synthetic"),
+    *("threads", "transformations", "xla_launches_nothing_for_single_rows"),
 }
 LONG_RUNNING = {"test_mnist", "test_examples_run[README.md]"}
 
