@@ -66,6 +66,16 @@ def map_rows(
     return call(shared, rows)
 
 
+def each_row(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) -> Any:
+    """``function(shared, row)`` for each row: in a kernel if they are `available`, or by ``vmap``.
+
+    XLA would pass over the whole batch for each reduction, where a kernel finds its row in cache.
+    """
+    if not available():
+        return jax.vmap(function, (None, 0))(shared, rows)
+    return map_rows(lambda shared, _, row: ((), function(shared, row)), shared, tuple, rows)
+
+
 def _row(rows: PyTree, i: Index) -> PyTree:
     """Row ``i`` of each leaf. Each vector is copied out, and waits for the one before."""
 
@@ -124,7 +134,7 @@ def combine(
 
 
 def _reduce(function: Callable, pair: Callable, a: Shaped[Array, " k"]) -> Array:
-    if len(a) <= _LANES:
+    if len(a) <= _LANES or not available():
         return function(a)
     lines = min(len(a) // _LANES, _LANES)
     whole = len(a) // (lines * _LANES) * lines * _LANES
@@ -141,7 +151,7 @@ def count(mask: Bool[Array, " k"]) -> Index:
 def dot(a: Vector, b: Vector) -> Float[Array, ""]:
     """The inner product."""
     terms = a * b
-    while len(terms) > _LANES:
+    while len(terms) > _LANES and available():
         across = 16 * math.ceil(len(terms) / (16 * _LINES))
         lines, rest = divmod(len(terms), across)
         folded = terms[: lines * across].reshape(lines, across).sum(0)

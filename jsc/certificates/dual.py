@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jsc import rows
 from jsc.certificates.rounding import Anchor
-from jsc.certificates.screening import first_tilt, margin_after, screen
+from jsc.certificates.screening import first_tilt, screen
 from jsc.certificates.witness import Witness, proven_energy
 from jsc.encoder import iterate
 from jsc.encoder.problem import inner, norm
@@ -100,29 +101,22 @@ def search(
     def waiting(state: Rivals) -> Array:
         return ~state.settled & (state.energy < bar(state)[:, None])
 
-    def live(state: Rivals, _: object) -> Array:
-        return waiting(state).any(-1)
-
-    def step(state: Rivals, data: tuple[Anchor, Batch]) -> Rivals:
-        at, b = data
-        going = live(state, data)
+    def sweep(state: Rivals) -> Rivals:
+        """Visit the nearest waiting rival of each row that has one."""
         margins = jnp.where(waiting(state), at.margin, jnp.inf)
         # On a CPU these two reductions are several times as fast as argmin.
         nearest = margins == margins.min(-1, keepdims=True)
         rival = (nearest * jnp.arange(classifier.classes, dtype=dtype)).max(-1).astype(jnp.int32)
-        index = jnp.arange(len(b)), rival
-        old = rows.take(state, index)
-        g, beta = classifier.against(at.label, rival)
-        margin, first = at.margin[index], old.visits == 0
+        index, going = (jnp.arange(len(rival)), rival), waiting(state).any(-1)
+        data = at, b, rival, at.margin[index], bar(state)
+        new = rows.update(visit, going, rows.take(state, index), data, 2 * rows.few_rows())
+        return jax.tree.map(lambda whole, part: whole.at[index].set(part), state, new)
+
+    def visit(old: Rivals, data: tuple, real: Bool[Array, " n"]) -> Rivals:
+        at, b, rival, margin, bar = data
+        (g, beta), first = classifier.against(at.label, rival), old.visits == 0
         # A parabola that rises at `margin` is above the bar at `enough`, if it ever gets there.
-        enough = 2 * bar(state) / margin
-        root = rows.update(
-            lambda _, data, real: first_tilt(engine, *data),
-            going & first & ~(margin_after(engine, at.z, at.c, g, margin, enough) > 0),
-            jnp.full_like(enough, jnp.inf),
-            (at.z, at.c, g, margin),
-            rows.few_rows(),
-        )
+        enough, root = 2 * bar / margin, first_tilt(engine, at.z, at.c, g, margin)
         t = jnp.where(first, jnp.minimum(root, enough), old.trial)
         rough = first & (old.energy < t * margin / 5)
         tilted = b - t[:, None] * g
@@ -134,20 +128,19 @@ def search(
         noise = jnp.abs(tilted * engine.unit).max(-1) + norm(at.z / engine.unit)
         tol = jnp.maximum(tol * (problem.lam * engine.unit).min(), 6 * jnp.finfo(dtype).eps * noise)
         found = iterate.solve(
-            solver, engine, tilted, jnp.where(going, tol, jnp.inf), at.z + old.shift
+            solver, engine, tilted, jnp.where(real, tol, jnp.inf), at.z + old.shift
         )
 
         shift = found.code - at.z
         energy = proven_energy(classifier, gram_error, at, rival, shift, t)
-        visit = _Visit(t, rough, found.converged, shift, energy, inner(g, found.code) + beta)
-        new = _advance(old, visit, effort)
-        new = rows.select(going, new, old)
-        return jax.tree.map(lambda whole, part: whole.at[index].set(part), state, new)
+        left = inner(g, found.code) + beta
+        return _advance(old, _Visit(t, rough, found.converged, shift, energy, left), margin, effort)
 
-    return rows.until_done(step, live, start, (at, at.c + problem.curvature(at.z)), levels=2)
+    b = at.c + problem.curvature(at.z)
+    return lax.while_loop(lambda state: waiting(state).any(), sweep, start)
 
 
-def _advance(old: Rivals, visit: _Visit, effort: int) -> Rivals:
+def _advance(old: Rivals, visit: _Visit, slope: Float[Array, " n"], effort: int) -> Rivals:
     """Take in one solve: keep the best witness, narrow the bracket and choose the next ``t``."""
     t, rough, converged, shift, energy, margin = visit
     better = energy > old.energy
@@ -163,6 +156,8 @@ def _advance(old: Rivals, visit: _Visit, effort: int) -> Rivals:
     trial = jnp.where(trusted, jnp.minimum(secant, 4 * t), fallback)
     energy, shift, tilt = rows.select(better, (energy, shift, t), old[:3])
     to_gain = jnp.abs(margin) * jnp.where(trusted, jnp.abs(secant - t), high - low)
-    settled = ~rough & (to_gain <= _FINE * energy) | (old.visits + 1 >= effort)
+    # Near a tie rounding leaves no energy, and `t·slope` is the most that there could have been.
+    scale = jnp.where(energy > 0, energy, t * slope)
+    settled = ~rough & (to_gain <= _FINE * scale) | (old.visits + 1 >= effort)
     last, last_margin = rows.select(converged, (t, margin), (old.last, old.last_margin))
     return Rivals(energy, shift, tilt, trial, low, high, last, last_margin, old.visits + 1, settled)

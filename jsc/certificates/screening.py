@@ -5,40 +5,41 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jsc import rows
+from jsc import kernels, rows
 from jsc.certificates.rounding import Anchor
 from jsc.certificates.witness import proven_energy
-from jsc.encoder.problem import inner
 from jsc.encoder.solvers import Batch, Engine
+from jsc.kernels import Vector
 from jsc.model import Classifier
-
-
-def margin_after(
-    engine: Engine, z: Batch, c: Batch, g: Batch, margin: Float[Array, " n"], t: Float[Array, " n"]
-) -> Float[Array, " n"]:
-    """Each margin at the solution tilted by ``t``, if the atoms were orthogonal."""
-    return margin + inner(g, engine.threshold(z, c - t[:, None] * g) - z)
 
 
 def first_tilt(
     engine: Engine, z: Batch, c: Batch, g: Batch, margin: Float[Array, " n"]
 ) -> Float[Array, " n"]:
     """The ``t`` at which each margin would reach zero if the atoms were orthogonal."""
-    problem, unit = engine.problem, engine.unit
-    give = engine.give
-    point, margin = z / give + c, jnp.maximum(margin, 0)
+    return kernels.each_row(_root, engine._replace(factors=None), (z, c, g, margin))
 
-    def halve(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = jnp.sqrt(bracket[0]) * jnp.sqrt(bracket[1])
-        short = margin_after(engine, z, c, g, margin, middle) > 0
-        return jnp.where(short, middle, bracket[0]), jnp.where(short, bracket[1], middle)
+
+def _root(engine: Engine, row: tuple[Vector, Vector, Vector, Array]) -> Float[Array, ""]:
+    z, c, g, margin = row
+    lam, unit, give = engine.problem.lam, engine.unit, engine.give
+    point, margin = (z / give + c) * unit, jnp.maximum(margin, 0)
+
+    def halved(low: Array, high: Array) -> tuple[Array, Array, Array, Vector]:
+        middle = jnp.sqrt(low) * jnp.sqrt(high)
+        return low, middle, high, engine.threshold(z, c - middle * g) - z
+
+    def halve(_: int, state: tuple) -> tuple:
+        low, middle, high, shift = state  # XLA would not vectorise a threshold within the sum
+        short = margin + kernels.dot(g, shift) > 0
+        return halved(jnp.where(short, middle, low), jnp.where(short, high, middle))
 
     # The margin falls by at most `slope` per unit of t, and each atom rests for at most 2λ.
-    size = inner(point * unit, point * unit) + (problem.lam * unit).min() ** 2
-    slope = jnp.maximum(inner(g * give, g), 1e-6 * margin**2 / size + jnp.finfo(z.dtype).tiny)
-    high = (margin + 2 * inner(jnp.abs(g) * give, problem.lam)) / slope
-    low, high = lax.fori_loop(0, 8, halve, (jnp.maximum(margin / slope, 1e-6 * high), high))
-    return (low + high) / 2
+    size = kernels.dot(point, point) + kernels.largest(1 / (lam * unit)) ** -2
+    least = 1e-6 * margin**2 / size + jnp.finfo(z.dtype).tiny
+    slope = jnp.maximum(kernels.dot(g * give, g), least)
+    high = (margin + 2 * kernels.dot(jnp.abs(g) * give, lam)) / slope
+    return lax.fori_loop(0, 8, halve, halved(jnp.maximum(margin / slope, 1e-6 * high), high))[1]
 
 
 def screen(
@@ -54,18 +55,22 @@ def screen(
     g, _ = classifier.against(at.label, margins.argmin(-1))
     aim = margins.min(-1) * first_tilt(engine, at.z, at.c, g, margins.min(-1))
 
-    def against(rival: Array, t: Array, at: Anchor) -> tuple[Array, Batch]:
+    def against(rival: Array, t: Array) -> tuple[Array, Batch]:
         rival = jnp.full_like(at.label, rival)
         g, _ = classifier.against(at.label, rival)
         shift = engine.threshold(at.z, at.c - t[:, None] * g) - at.z
-        energy = proven_energy(classifier, gram_error, at, rival, shift, t)
-        return energy, rows.select(energy > 0, shift, 0)
+        return proven_energy(classifier, gram_error, at, rival, shift, t), shift
 
     tilt = aim[:, None] / margins
     energy, shift = rows.in_chunks(
-        lambda _, part: jax.vmap(against, (0, 1, None), 1)(classes, *part),
+        lambda _, part: jax.vmap(against)(*part),
         (),
-        (tilt, at),
-        max(rows.chunk_rows(engine.problem.atoms) // classifier.classes, 1),
+        (classes, tilt.T),
+        max(rows.chunk_rows(4 * engine.problem.atoms) // len(aim), 1),
     )
-    return energy, shift, jnp.where(energy > 0, tilt, 0)
+    proven = energy.T > 0
+    return (
+        energy.T,
+        jnp.where(proven[..., None], shift.swapaxes(0, 1), 0),
+        jnp.where(proven, tilt, 0),
+    )

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jsc import kernels
 from jsc.certificates.rounding import Anchor, gamma, raised
-from jsc.encoder.problem import inner
 from jsc.encoder.solvers import Batch
 from jsc.model import Classifier
 
@@ -45,31 +45,41 @@ def proven_energy(
     With ``q = Dᵀu − t·g`` and the scaling ``θ`` that makes ``θ·q`` feasible,
     ``R²/2 = θ·t·margin − ½‖θu − r̂‖² − Σ(λ|ẑᵢ| − θ·ẑᵢqᵢ)``.
     """
-    problem, dtype = classifier.problem, shift.dtype
-    lengths, terms = raised(problem.atom_norms()), (shift != 0).sum(-1)
-    weights, ridge = jnp.abs(classifier.weights.T), raised(problem.l2)
-    mass = raised(inner(jnp.abs(shift), lengths))
-    pushed = problem.curvature(shift)
-    q = at.c - pushed - t[:, None] * classifier.against(at.label, rival)[0]
-    q_error = (
-        at.c_error
-        + ((gram_error + gamma(terms + 6, dtype)) * mass)[:, None] * lengths
-        + gamma(6, dtype) * ridge * jnp.abs(shift)
-        + gamma(5, dtype) * t[:, None] * raised(weights[at.label] + weights[rival])
+    problem = classifier.problem
+    margin = jnp.take_along_axis(at.margin, rival[:, None], -1)[:, 0]
+    anchored = at.z, at.c, at.c_error, at.reach, at.drift, at.label
+    return kernels.each_row(
+        _energy_of_row,
+        (problem, raised(problem.atom_norms()), classifier.weights.T, gram_error),
+        (*anchored, rival, margin, t, shift, problem.curvature(shift)),
     )
-    excess = ((problem.magnitude(q) + q_error) / problem.lam).max(-1)
+
+
+def _energy_of_row(shared: tuple, row: tuple) -> Float[Array, ""]:
+    problem, lengths, weights, gram_error = shared
+    z, c, c_error, reach, drift, label, rival, margin, t, shift, pushed = row
+    own, other = kernels.at(weights, label), kernels.at(weights, rival)
+    dtype, terms, ridge = shift.dtype, kernels.count(shift != 0), raised(problem.l2)
+    mass = raised(kernels.dot(jnp.abs(shift), lengths))
+    q = c - pushed - t * (own - other)
+    q_error = (
+        c_error
+        + (gram_error + gamma(terms + 6, dtype)) * mass * lengths
+        + gamma(6, dtype) * ridge * jnp.abs(shift)
+        + gamma(5, dtype) * t * raised(jnp.abs(own) + jnp.abs(other))
+    )
+    excess = kernels.largest(jnp.maximum(problem.magnitude(q) + q_error, 0) / problem.lam)
     theta = 1 / jnp.maximum(excess * (1 + gamma(12, dtype)), 1)
 
-    stretch = jnp.maximum(inner(shift, pushed), 0)
+    stretch = jnp.maximum(kernels.dot(shift, pushed), 0)
     stretch += (gram_error + gamma(2 * terms + 8, dtype)) * mass**2
-    stretch += gamma(terms + 8, dtype) * ridge * inner(shift, shift)
-    distance = (1 - theta) * at.reach + theta * jnp.sqrt(stretch) + at.drift
-    mismatch = problem.lam - theta[:, None] * jnp.sign(at.z) * q
+    stretch += gamma(terms + 8, dtype) * ridge * kernels.dot(shift, shift)
+    distance = (1 - theta) * reach + theta * jnp.sqrt(stretch) + drift
+    mismatch = problem.lam - theta * jnp.sign(z) * q
     mismatch += q_error + gamma(3, dtype) * problem.lam
-    cost = distance**2 / 2 + inner(jnp.abs(at.z), mismatch)
-    gain = theta * t * jnp.take_along_axis(at.margin, rival[:, None], -1)[:, 0]
-    energy = gain - cost * (1 + gamma((at.z != 0).sum(-1) + 24, dtype))
-    proven = jnp.isfinite(energy) & jnp.isfinite(q).all(-1) & (energy > 0) & (t >= 0)
+    cost = distance**2 / 2 + kernels.dot(jnp.abs(z), mismatch)
+    energy = theta * t * margin - cost * (1 + gamma(kernels.count(z != 0) + 24, dtype))
+    proven = jnp.isfinite(energy) & jnp.isfinite(kernels.largest(q)) & (energy > 0) & (t >= 0)
     return jnp.where(proven, energy, 0)
 
 

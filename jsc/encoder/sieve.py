@@ -37,17 +37,17 @@ class Rounded(NamedTuple):
 def rounded(a: Float[Array, "n d"]) -> Rounded:
     """Round to `ROUGH`, in one pass."""
 
-    def round_row(_: object, scratch: None, a: Vector) -> tuple[None, Rounded]:
+    def round_row(_: object, a: Vector) -> Rounded:
         size = kernels.norm(a)
         if jnp.bfloat16 == ROUGH:  # in a kernel, a cast would call a function for each entry
             bits = (lax.bitcast_convert_type(a.astype(jnp.float32), jnp.uint32) + 2**15) >> 16
-            return None, Rounded(bits.astype(jnp.uint16), jnp.ones_like(size), size, size / 256)
+            return Rounded(bits.astype(jnp.uint16), jnp.ones_like(size), size, size / 256)
         scale = (kernels.largest(a) + _UNDERFLOW) / 127
         steps = a * (1 / scale)
         whole = jnp.rint(steps)
-        return None, Rounded(whole.astype(ROUGH), scale, size, scale * kernels.norm(steps - whole))
+        return Rounded(whole.astype(ROUGH), scale, size, scale * kernels.norm(steps - whole))
 
-    found = kernels.map_rows(round_row, (), lambda: None, a)
+    found = kernels.each_row(round_row, (), a)
     return found._replace(rough=lax.bitcast_convert_type(found.rough, ROUGH))
 
 
