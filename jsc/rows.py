@@ -166,9 +166,9 @@ def until_done(
     state = lax.while_loop(lambda s: live(s, rows).sum() > few, lambda s: step(s, rows), state)
     if not few:
         return state
-    _, index = _first(live(state, rows), few)
+    _, index = first(live(state, rows), few)
     rest = until_done(step, live, take(state, index), take(rows, index), levels - 1)
-    return _put(state, index, rest)
+    return put(state, index, rest)
 
 
 def update(
@@ -185,21 +185,21 @@ def update(
     block = even_size(len(chosen), block)
 
     def once(pair: tuple[State, Array]) -> tuple[State, Array]:
-        real, index = _first(pair[1], block)
+        real, index = first(pair[1], block)
         new = function(*take((pair[0], rows), index), real)
-        return _put(pair, jnp.where(real, index, len(chosen)), (new, jnp.zeros_like(real)))
+        return put(pair, jnp.where(real, index, len(chosen)), (new, jnp.zeros_like(real)))
 
     return lax.while_loop(lambda pair: pair[1].any(), once, (state, chosen))[0]
 
 
-def _first(mask: Bool[Array, " n"], k: int) -> tuple[Bool[Array, " k"], UInt[Array, " k"]]:
+def first(mask: Bool[Array, " n"], k: int) -> tuple[Bool[Array, " k"], UInt[Array, " k"]]:
     """``k`` distinct rows, with those in ``mask`` first: whether each is, and its index."""
     inside, index = lax.top_k(mask.astype(jnp.float32), k)
     return inside > 0, index.astype(jnp.uint32)
 
 
-def _put(whole: State, index: UInt[Array, " k"], part: State) -> State:
-    """``whole``, with rows replaced. An index past the end is skipped."""
+def put(whole: State, index: Any, part: State) -> State:
+    """Undo `take`: ``whole``, with rows replaced. An index past the end is skipped."""
     return jax.tree.map(lambda a, b: a.at[index].set(b, mode="drop"), whole, part)
 
 

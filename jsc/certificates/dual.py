@@ -101,19 +101,20 @@ def search(
     def waiting(state: Rivals) -> Array:
         return ~state.settled & (state.energy < bar(state)[:, None])
 
-    def sweep(state: Rivals) -> Rivals:
-        """Visit the nearest waiting rival of each row that has one."""
-        margins = jnp.where(waiting(state), at.margin, jnp.inf)
+    def advance(state: Rivals) -> Rivals:
+        """Visit the nearest waiting rival in a block of the rows that have one."""
+        real, row = rows.first(waiting(state).any(-1), rows.even_size(len(b), 2 * rows.few_rows()))
+        left, margins = rows.take((waiting(state), at.margin), row)
         # On a CPU these two reductions are several times as fast as argmin.
-        nearest = margins == margins.min(-1, keepdims=True)
+        nearest = left & (margins == jnp.where(left, margins, jnp.inf).min(-1, keepdims=True))
         rival = (nearest * jnp.arange(classifier.classes, dtype=dtype)).max(-1).astype(jnp.int32)
-        index, going = (jnp.arange(len(rival)), rival), waiting(state).any(-1)
-        data = at, b, rival, at.margin[index], bar(state)
-        new = rows.update(visit, going, rows.take(state, index), data, 2 * rows.few_rows())
-        return jax.tree.map(lambda whole, part: whole.at[index].set(part), state, new)
+        old, margin = rows.take((state, at.margin), (row, rival))
+        new = visit(old, rival, margin, real, *rows.take((at, b, bar(state)), row))
+        return rows.put(state, (jnp.where(real, row, len(b)), rival), new)
 
-    def visit(old: Rivals, data: tuple, real: Bool[Array, " n"]) -> Rivals:
-        at, b, rival, margin, bar = data
+    def visit(
+        old: Rivals, rival: Array, margin: Array, real: Array, at: Anchor, b: Batch, bar: Array
+    ) -> Rivals:
         (g, beta), first = classifier.against(at.label, rival), old.visits == 0
         # A parabola that rises at `margin` is above the bar at `enough`, if it ever gets there.
         enough, root = 2 * bar / margin, first_tilt(engine, at.z, at.c, g, margin)
@@ -133,15 +134,18 @@ def search(
 
         shift = found.code - at.z
         energy = proven_energy(classifier, gram_error, at, rival, shift, t)
-        left = inner(g, found.code) + beta
-        return _advance(old, _Visit(t, rough, found.converged, shift, energy, left), margin, effort)
+        after = inner(g, found.code) + beta
+        return _taken_in(old, _Visit(t, rough, found.converged, shift, energy, after), margin, effort)
 
     b = at.c + problem.curvature(at.z)
-    return lax.while_loop(lambda state: waiting(state).any(), sweep, start)
+    return lax.while_loop(lambda state: waiting(state).any(), advance, start)
 
 
-def _advance(old: Rivals, visit: _Visit, slope: Float[Array, " n"], effort: int) -> Rivals:
-    """Take in one solve: keep the best witness, narrow the bracket and choose the next ``t``."""
+def _taken_in(old: Rivals, visit: _Visit, slope: Float[Array, " n"], effort: int) -> Rivals:
+    """Keep the best witness, narrow the bracket and choose the next ``t``.
+
+    ``slope`` is the margin before any tilt.
+    """
     t, rough, converged, shift, energy, margin = visit
     better = energy > old.energy
     # A solve that neither converges nor helps is taken to be unbounded: its t is too large.

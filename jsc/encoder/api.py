@@ -104,7 +104,7 @@ def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None =
     return threads.map_rows(iterate.solve_chunk, solver, shared, (x, init), batch, chunk, count)
 
 
-_share = jax.jit(iterate.share, static_argnums=(0, 2))
+_share = threads.jit(iterate.share, static_argnums=(0, 2))
 
 
 @functools.partial(jax.jit, static_argnums=0)

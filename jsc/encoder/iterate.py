@@ -42,9 +42,10 @@ def share(
 ) -> tuple[Engine, Tables | None]:
     """`build`, and the tables for shortlists. Only cold signals come with a ``sample``."""
     engine = build(solver, problem, signals, sample is not None)
-    if sample is None or signals < _SIGNALS_FOR_SIEVE or not _sifts(solver, problem):
+    sifts = signals >= _SIGNALS_FOR_SIEVE and _pivots(solver) and shortlist.suits(problem)
+    if sample is None or not sifts or (orthogonal := solver.opens_by_thresholding(engine)) is None:
         return engine, None
-    return engine, shortlist.tables(engine, sample)
+    return engine, shortlist.tables(engine, orthogonal, sample)
 
 
 def sample(x: Float[Array, "n d"], init: Batch | None) -> Float[Array, "m d"] | None:
@@ -73,22 +74,19 @@ def solve_chunk(
     if tables is None:
         return solve_signals(solver, engine, x, init)
 
-    def on_shortlists() -> tuple[Solution, Goal]:
+    def on_shortlists() -> tuple[Solution, Array]:
         rounded = sieve.rounded(x)
         tol = _tolerance(solver, engine, rounded.size)
-        found = shortlist.solve(engine, tables, x, tables.sieve.candidates(rounded, tol), tol)
-        return found, Goal(jnp.zeros_like(found.code), tol)
+        return shortlist.solve(engine, tables, x, tables.sieve.candidates(rounded, tol), tol), tol
 
-    def by_pivots() -> tuple[Solution, Goal]:
-        goal = Goal(engine.problem.correlate(x), _tolerance(solver, engine, norm(x)))
-        return _by_pivots(solver, engine, goal, None), goal
-
-    def linear(index: UInt[Array, " k"]) -> Batch:
-        return lax.cond(tables.pays, lambda: engine.problem.correlate(x[index]), lambda: b[index])
+    def by_pivots() -> tuple[Solution, Array]:
+        tol = _tolerance(solver, engine, norm(x))
+        return _by_pivots(solver, engine, Goal(engine.problem.correlate(x), tol), None), tol
 
     # The branches share the last steps, which take long to compile.
-    found, (b, tol) = lax.cond(tables.pays, on_shortlists, by_pivots)
-    return _masked(_finished(solver, engine, found, tol, linear), tol)
+    found, tol = lax.cond(tables.pays, on_shortlists, by_pivots)
+    found = _finished(solver, engine, found, tol, lambda index: engine.problem.correlate(x[index]))
+    return _masked(found, tol)
 
 
 def _tolerance(solver: Solver, engine: Engine, size: Float[Array, " n"]) -> Float[Array, " n"]:
@@ -124,10 +122,6 @@ def solve(
 
 def _pivots(solver: Solver) -> bool:
     return solver.takes_shortcuts and solver.max_steps >= _STEPS_FOR_PIVOTS and kernels.available()
-
-
-def _sifts(solver: Solver, problem: Problem) -> bool:
-    return _pivots(solver) and shortlist.suits(problem)
 
 
 def _by_pivots(solver: Solver, engine: Engine, goal: Goal, init: Batch | None) -> Solution:

@@ -111,12 +111,12 @@ class Problem:
         norms = self.atom_norms()
         return 1 / jnp.where(norms > 0, norms, 1)
 
-    def overlap(self) -> Float[Array, ""]:
-        """The largest cosine between two atoms; taken as 1 where there is no Gram matrix."""
+    def overlaps(self) -> Float[Array, " p"]:
+        """Each atom's largest cosine with another; taken as 1 where there is no Gram matrix."""
         unit = self.inverse_norms()
         if self.gram is None:
-            return jnp.ones((), unit.dtype)
-        return off_diagonal(self.gram * unit * unit[:, None]).max()
+            return jnp.ones_like(unit)
+        return off_diagonal(self.gram * unit * unit[:, None]).max(0)
 
     def crowding(self) -> Float[Array, ""]:
         """The mean squared cosine in a sample of the atoms; 1 where there is no Gram matrix."""

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, UInt
 
 from jsc import kernels
-from jsc.encoder.problem import NEARLY_ORTHOGONAL, Problem
+from jsc.encoder.problem import Problem
 from jsc.encoder.row_by_row import AIM
 from jsc.encoder.sieve import MAX_DIMENSIONS, Sieve
 from jsc.encoder.solvers import Engine
@@ -42,13 +42,12 @@ def suits(problem: Problem) -> bool:
     return 128 <= p < 512 and 256 <= d <= MAX_DIMENSIONS
 
 
-def tables(engine: Engine, sample: Float[Array, "n d"]) -> Tables:
-    """They pay if the atoms are nearly orthogonal and the ``sample`` has short lists."""
+def tables(engine: Engine, orthogonal: Bool[Array, ""], sample: Float[Array, "n d"]) -> Tables:
+    """They pay if the atoms are nearly ``orthogonal`` and the ``sample`` has short lists."""
     problem, sieve = engine.problem, Sieve.of(engine.problem, engine.unit)
     assert problem.gram is not None
     spill = jnp.where(jnp.eye(problem.atoms, dtype=bool), 0, engine.give[:, None] * problem.gram)
     short = sieve.expected(sample) <= min(0.6 * WIDTH, problem.atoms / 12)
-    orthogonal = sieve.overlap.max() < NEARLY_ORTHOGONAL
     return Tables(sieve, problem.dictionary.T, spill, orthogonal & short)
 
 

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Num
 
 from jsc import kernels
-from jsc.encoder.problem import Problem, norm, off_diagonal
+from jsc.encoder.problem import Problem, norm
 from jsc.encoder.solvers import Batch
 from jsc.kernels import Vector
 
@@ -35,20 +35,20 @@ class Rounded(NamedTuple):
 
 
 def rounded(a: Float[Array, "n d"]) -> Rounded:
-    """Round to `ROUGH`, in one pass."""
+    """Round to `ROUGH`."""
+    if jnp.bfloat16 == ROUGH:  # XLA's own cast takes twice as long
+        bits = (lax.bitcast_convert_type(a.astype(jnp.float32), jnp.uint32) + 2**15) >> 16
+        rough, size = lax.bitcast_convert_type(bits.astype(jnp.uint16), ROUGH), norm(a)
+        return Rounded(rough, jnp.ones_like(size), size, size / 256)
 
     def round_row(_: object, a: Vector) -> Rounded:
-        size = kernels.norm(a)
-        if jnp.bfloat16 == ROUGH:  # in a kernel, a cast would call a function for each entry
-            bits = (lax.bitcast_convert_type(a.astype(jnp.float32), jnp.uint32) + 2**15) >> 16
-            return Rounded(bits.astype(jnp.uint16), jnp.ones_like(size), size, size / 256)
         scale = (kernels.largest(a) + _UNDERFLOW) / 127
         steps = a * (1 / scale)
         whole = jnp.rint(steps)
-        return Rounded(whole.astype(ROUGH), scale, size, scale * kernels.norm(steps - whole))
+        error = scale * kernels.norm(steps - whole)
+        return Rounded(whole.astype(ROUGH), scale, kernels.norm(a), error)
 
-    found = kernels.each_row(round_row, (), a)
-    return found._replace(rough=lax.bitcast_convert_type(found.rough, ROUGH))
+    return kernels.each_row(round_row, (), a)
 
 
 class Sieve(NamedTuple):
@@ -64,10 +64,9 @@ class Sieve(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, unit: Float[Array, " p"]) -> Self:
         """For a problem with its Gram matrix, and the inverse norms of its atoms."""
-        assert problem.gram is not None
         rough, scale, _, error = rounded(problem.dictionary.T)
-        overlap = off_diagonal(problem.gram * unit * unit[:, None]).max(0)
-        return cls(problem, unit, rough.T, scale * unit, (error + _UNDERFLOW) * unit, overlap)
+        error = (error + _UNDERFLOW) * unit
+        return cls(problem, unit, rough.T, scale * unit, error, problem.overlaps())
 
     def candidates(self, x: Rounded, tol: Float[Array, " n"]) -> Bool[Array, "n p"]:
         """The atoms that a code with a violation under ``tol`` may need."""

@@ -172,7 +172,7 @@ class ActiveSetCG(Solver):
         Coherent atoms that enter together mostly have to leave again. Nearly orthogonal ones
         can all enter at once.
         """
-        return jnp.minimum(0.7, 4 * problem.overlap() ** 2)
+        return jnp.minimum(0.7, 4 * problem.overlaps().max() ** 2)
 
     def opens_by_thresholding(self, engine: Engine) -> Array | None:
         """Yes, for nearly orthogonal atoms."""
