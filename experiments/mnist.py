@@ -69,7 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     began, quick = time.perf_counter(), options.quick
     data, note = common.images(options.data, options.data_dir)
-    train, test = (10_000, 200) if quick else (None, None)
+    train, test = (10_000, 50) if quick else (None, None)
     x_train, y_train = jsc.normalize(data.x_train[:train])[0], data.y_train[:train]
     x, y, shape = jsc.normalize(data.x_test[:test])[0], data.y_test[:test], data.x_test.shape[1:]
     del data

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,28 +16,27 @@ from jsc.inputs import ArrayLike
 
 SIGMAS = (0.001, 0.025, 0.05, 0.075, 0.1)
 ALPHA = 1e-4
+SIGNALS = 200
 RADII = np.linspace(0, 0.3, 301)
 
 
 def compare(
     model: jsc.Model, x: ArrayLike, y: ArrayLike, key: PRNGKeyArray, quick: bool
 ) -> tuple[Any, dict[str, Any]]:
-    """The figure and the results for the first test signals: 200, as in the paper, or 20.
+    """The figure and the results for the first `SIGNALS` test signals, as in the paper.
 
     Times leave out compilation.
     """
-    n, samples, selection = (20, 100, 20) if quick else (200, 1000, 100)
-    x, y = jax.device_put(x[:n]), y[:n]
-    runs = {}
-    for name, method in (("Equation 6", "paper"), ("Dual certificate", "dual")):
-        certify = jax.jit(jsc.certify, static_argnames="method").lower(model, x, method=method)
-        runs[name] = functools.partial(certify.compile(), model, x)
+    samples, selection = (100, 20) if quick else (1000, 100)
+    x, y = jax.device_put(x[:SIGNALS]), y[:SIGNALS]
     smooth = functools.partial(jsc.smooth, samples=samples, selection=selection, alpha=ALPHA)
-    compiled = jax.jit(smooth).lower(model, x, SIGMAS[0], key=key).compile()
+    runs: dict[str, Callable] = {
+        "Equation 6": functools.partial(jsc.certify, model, x, method="paper"),
+        "Dual certificate": functools.partial(jsc.certify, model, x),
+    }
     for sigma, noise_key in zip(SIGMAS, jax.random.split(key, len(SIGMAS)), strict=True):
-        runs[f"Smoothing, σ = {sigma}"] = functools.partial(
-            compiled, model, x, sigma, key=noise_key
-        )
+        runs[f"Smoothing, σ = {sigma}"] = functools.partial(smooth, model, x, sigma, key=noise_key)
+    jax.block_until_ready([run() for run in list(runs.values())[:3]])  # one of each kind compiles
 
     curves, methods = {}, []
     for name, run in tqdm(runs.items(), desc="smoothing", unit="method"):

@@ -16,21 +16,15 @@ FLAGS = os.environ["XLA_FLAGS"] = (
     os.environ.get("XLA_FLAGS", "")
     + " --xla_flags_reset=true --xla_cpu_parallel_codegen_split_count=1"
 )
-# These spend their time compiling, and do not study rounding. The rest compile as for users.
-UNOPTIMIZED = {
-    *("api", "attacks", "benchmarks", "checkpoint", "commands", "common", "derivative", "devices"),
-    *("docs", "figures", "fit", "flax", "gap", "generalization", "head_start", "mnist", "model"),
-    *("plots", "preprocessing", "rows", "sklearn", "smoothing", "step", "storage", "synthetic"),
-    *("threads", "transformations", "xla_launches_nothing_for_single_rows"),
-}
+# These study rounding or kernels, so they compile as for users.
+OPTIMIZED = {"kernels", "row_by_row", "shortlist", "solvers", "soundness"}
 LONG_RUNNING = {"test_mnist", "test_examples_run[README.md]"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Unoptimised code compiles up to five times as fast."""
-    names = item.path.stem, getattr(item, "originalname", item.name)
-    quick = any(name.removeprefix("test_") in UNOPTIMIZED for name in names)
+    quick = item.path.stem.removeprefix("test_") not in OPTIMIZED
     level = int(item.name in LONG_RUNNING) if quick else 3
     flags = f"{FLAGS} --xla_backend_optimization_level={level}"
     flags += f" --xla_llvm_disable_expensive_passes={str(quick).lower()}"

@@ -12,6 +12,7 @@ import pytest
 from jax.extend import core
 
 import jsc
+from tests import sharded
 from tests.problems import random_model, unit_rows
 
 MODEL = random_model(np.random.default_rng(0), 12, 16, 3, 0.1)
@@ -56,12 +57,18 @@ def test_lowers_for_accelerators_in_full_float32(name, without_kernels):
     assert "f64" not in text.split("#loc")[0] and "xf64>" not in text
 
 
-def run_workers(*commands):
+@functools.cache
+def on_one_device():
+    with jax.default_matmul_precision("highest"):
+        return {name: run(sharded.X) for name, run in sharded.RUNS.items()}
+
+
+def check_workers(path, *commands):
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     root = os.path.dirname(os.path.dirname(__file__))
     workers = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.sharded", *command],
+            [sys.executable, "-m", "tests.sharded", path, *command],
             cwd=root,
             env=environment,
             stdout=subprocess.PIPE,
@@ -74,18 +81,20 @@ def run_workers(*commands):
         for worker in workers:
             output, _ = worker.communicate(timeout=400)
             assert worker.returncode == 0, output
-            assert "agreed" in output
     finally:
         for worker in workers:
             worker.kill()
+    with np.load(path) as found:
+        for name, expected in on_one_device().items():
+            np.testing.assert_allclose(found[name], expected, atol=1e-3, err_msg=name)
 
 
-def test_four_devices_agree_with_one():
-    run_workers([])
+def test_four_devices_agree_with_one(tmp_path):
+    check_workers(tmp_path / "found.npz", [])
 
 
-def test_two_processes_agree_with_one():
+def test_two_processes_agree_with_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    run_workers([address, "0"], [address, "1"])
+    check_workers(tmp_path / "found.npz", [address, "0"], [address, "1"])

@@ -10,7 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jsc
 from jsc import kernels
-from tests.problems import kkt_residual, unit_columns, unit_rows
+from jsc.certificates import api, rounding, screening
+from jsc.model import pose_model
+from tests.problems import kkt_residual, random_model, unit_columns, unit_rows
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on a CPU only")
 
@@ -67,18 +69,32 @@ def test_constant_and_unused_arguments_do_not_abort_the_compiler():
     assert kkt_residual(dictionary, x, 0.1, z).max() <= 1e-5
 
 
+def most_launches(folder, function, *args):
+    """If a release of XLA breaks kernels up, results stay right and take many times as long."""
+    compiled, options = jax.jit(function).lower(*args).compile(), jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with jax.profiler.trace(folder, profiler_options=options):
+        jax.block_until_ready(compiled(*args))
+    (path,) = folder.rglob("*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    events = (event.name for plane in planes for line in plane.lines for event in line.events)
+    return max(Counter(name for name in events if "fusion" in name).values())
+
+
 @pytest.mark.parametrize(("d", "p", "n"), [(260, 256, 4096), (24, 1100, 1024)])
 def test_xla_launches_nothing_for_single_rows(d, p, n, tmp_path):
-    """If a release of XLA breaks kernels up, results stay right and take many times as long."""
     rng = np.random.default_rng(0)
     dictionary = unit_columns(rng, d, p)
     dictionary, x = np.linalg.qr(dictionary)[0] if d > p else dictionary, unit_rows(rng, n, d)
-    gradient = jax.jit(jax.grad(lambda d, x: jsc.encode(d, x, 0.25).sum()))
-    gradient = gradient.lower(dictionary, x).compile()
-    with jax.profiler.trace(tmp_path):
-        gradient(dictionary, x).block_until_ready()
-    (path,) = tmp_path.rglob("*.xplane.pb")
-    planes = jax.profiler.ProfileData.from_file(str(path)).planes
-    events = (event.name for plane in planes for line in plane.lines for event in line.events)
-    launches = Counter(name for name in events if "fusion" in name)
-    assert 0 < max(launches.values()) < n / 4
+    gradient = jax.grad(lambda d, x: jsc.encode(d, x, 0.25).sum())
+    assert most_launches(tmp_path, gradient, dictionary, x) < n / 4
+
+
+def test_xla_launches_nothing_for_single_witnesses(tmp_path):
+    def screen(classifier, x, z):
+        setup = api.set_up(jsc.ActiveSetCG(), classifier, len(x), cold=False)
+        return screening.screen(*setup, rounding.anchor(setup.classifier, x, z))
+
+    rng = np.random.default_rng(0)
+    posed = pose_model(random_model(rng, 8, 700, 100, 0.25), unit_rows(rng, 200, 8))
+    assert most_launches(tmp_path, screen, *posed, np.zeros((200, 700), "f4")) < 200

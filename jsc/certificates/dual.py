@@ -7,7 +7,6 @@ the rival with the least margin is settled first, and the others only have to pa
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -135,7 +134,9 @@ def search(
         shift = found.code - at.z
         energy = proven_energy(classifier, gram_error, at, rival, shift, t)
         after = inner(g, found.code) + beta
-        return _taken_in(old, _Visit(t, rough, found.converged, shift, energy, after), margin, effort)
+        return _taken_in(
+            old, _Visit(t, rough, found.converged, shift, energy, after), margin, effort
+        )
 
     b = at.c + problem.curvature(at.z)
     return lax.while_loop(lambda state: waiting(state).any(), advance, start)

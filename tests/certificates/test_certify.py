@@ -5,6 +5,8 @@ import pytest
 
 import jsc
 from jsc import rows
+from jsc.certificates import api, rounding
+from jsc.model import pose_model
 from tests.problems import random_model, unit_rows
 
 RNG = np.random.default_rng(0)
@@ -98,6 +100,18 @@ def test_a_class_that_can_never_win_costs_nothing():
     alone = jsc.certify(MODEL.replace(weights=weights[:, :2], bias=bias[:2]), X)
     assert np.median(alone.radius) > 0.05
     np.testing.assert_allclose([near.radius, far.radius], [alone.radius] * 2, atol=1e-3)
+
+
+def test_a_near_tie_takes_few_solves():
+    @jax.jit
+    def search(classifier, x, z):
+        setup = api.set_up(jsc.ActiveSetCG(), classifier, len(x))
+        at = rounding.anchor(setup.classifier, x, z)
+        return api.bound_rivals(jsc.ActiveSetCG(), api.EFFORT, setup, at)
+
+    x = np.float32([0.5, 0.5]) + np.outer(np.logspace(-5, -3.5, 9, dtype="f4"), np.float32([1, 0]))
+    found = search(*pose_model(jsc.Model(np.eye(2), np.eye(2), np.zeros(2), 0.1), x), x - 0.1)
+    assert not found.energy[:, 1].any() and 0 < found.visits.max() <= 3
 
 
 def test_an_empty_code_has_a_radius():

@@ -11,6 +11,7 @@ import pytest
 import jsc
 from jsc.certificates.rounding import accurate_product
 from tests.brute_force import KINDS, best_dual_radius, tiny_problem, true_radii
+from tests.problems import random_model, unit_rows
 
 PROBLEMS = int(os.environ.get("JSC_PROBLEMS", 32))
 FAMILIES = {
@@ -97,6 +98,16 @@ def test_a_step_along_a_null_direction_does_not_derail_the_solver():
     cert = jsc.certify(model, x)
     assert cert.label == jsc.predict(model, x)
     assert 0 < cert.radius <= true_radii(model, x)[cert.label]
+
+
+def test_long_codes_get_the_radius_that_verify_works_out():
+    """Kernels take sums of over 32 terms in stages. Near a tie, rounding decides the radius."""
+    rng = np.random.default_rng(0)
+    model, x = random_model(rng, 120, 203, 5, rng.uniform(0.1, 0.2, 203)), unit_rows(rng, 300, 120)
+    cert = jsc.certify(model, x)
+    verified = jsc.verify(model, x, cert)
+    assert (cert.radius <= verified).all() and np.median(cert.radius) > 0.01
+    np.testing.assert_allclose(cert.radius, verified, atol=4e-3)
 
 
 def test_inflated_radii_are_caught():

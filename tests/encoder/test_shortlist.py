@@ -23,6 +23,11 @@ def planted(rng, d, p, n, skew):
     return dictionary, (x / np.linalg.norm(x, axis=1, keepdims=True)).astype("f4")
 
 
+@jax.jit
+def pays(problem, sample):
+    return iterate.share(jsc.ActiveSetCG(), problem, iterate._SIGNALS_FOR_SIEVE, sample)[1].pays
+
+
 @pytest.fixture(params=[jnp.int8, jnp.bfloat16], ids=["int8", "bfloat16"])
 def candidates(request, monkeypatch):
     """The sieve alone, for the type that either release of JAX multiplies."""
@@ -77,12 +82,10 @@ def test_every_kind_of_row_is_solved_or_refused_on_its_own(dtype, tol, positive)
     dictionary, lam, l2 = (dictionary * lengths).astype(dtype), 0.2 * lengths, 0.1 * positive
     x = x.astype(dtype)
     x[1:7] *= np.array([0, 1e-6, 3, 30, np.nan, np.inf], dtype)[:, None]
-    solver, solve = jsc.ActiveSetCG(), jax.jit(jsc.lasso, static_argnames="positive")
+    solve = jax.jit(jsc.lasso, static_argnames="positive")
     with jax.enable_x64(dtype == "f8"):
         problem, _ = pose(dictionary, x, lam, l2, positive)
-        assert jax.jit(iterate.share, static_argnums=(0, 2))(solver, problem, len(x), x[8:20])[
-            1
-        ].pays
+        assert pays(problem, x[8:20])
         for scale in 1, 0.1:  # at the smaller λ, shortlists do not pay
             found = jax.device_get(solve(dictionary, x, scale * lam, l2=l2, positive=positive))
             valid = np.isfinite(x).all(1)
@@ -103,7 +106,7 @@ def test_shortlists_settle_sparse_codes_with_no_further_steps():
     @jax.jit
     def solve(problem, x):
         engine, tol = iterate.build(solver, problem, len(x)), jnp.full(len(x), 1e-5)
-        tables = shortlist.tables(engine, x)
+        tables = shortlist.tables(engine, True, x)
         return shortlist.solve(
             engine, tables, x, tables.sieve.candidates(sieve.rounded(x), tol), tol
         )
@@ -111,3 +114,14 @@ def test_shortlists_settle_sparse_codes_with_no_further_steps():
     found = solve(*pose(dictionary, x, 0.3, 0, False))
     assert found.converged.all()
     assert_allclose(found.code, jsc.encode(dictionary, x, 0.3, solver=jsc.FISTA()), atol=3e-5)
+
+
+def test_vmap_over_dictionaries_takes_each_its_own_way(monkeypatch):
+    monkeypatch.setattr(iterate, "_SIGNALS_FOR_SIEVE", 20)
+    rng = np.random.default_rng(3)
+    (orthogonal, x), (coherent, _) = (planted(rng, 260, 130, 20, skew) for skew in (0.03, 1))
+    dictionaries = np.stack([orthogonal, coherent])
+    assert [pays(pose(d, x, 0.2, 0, False)[0], x[:10]) for d in dictionaries] == [True, False]
+    codes = jax.jit(jax.vmap(lambda dictionary: jsc.encode(dictionary, x, 0.2)))(dictionaries)
+    for dictionary, z in zip(dictionaries, codes, strict=True):
+        assert kkt_residual(dictionary, x, 0.2, z).max() <= 1e-5
