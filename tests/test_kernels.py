@@ -72,7 +72,7 @@ def test_constant_and_unused_arguments_do_not_abort_the_compiler():
 def most_launches(folder, function, *args):
     """If a release of XLA breaks kernels up, results stay right and take many times as long."""
     compiled, options = jax.jit(function).lower(*args).compile(), jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
     with jax.profiler.trace(folder, profiler_options=options):
         jax.block_until_ready(compiled(*args))
     (path,) = folder.rglob("*.xplane.pb")

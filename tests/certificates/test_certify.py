@@ -155,7 +155,7 @@ def test_large_arrays_stream_without_witnesses(monkeypatch):
         jsc.certify(MODEL, x, witness=False)
 
 
-def test_verify_confirms_and_refutes():
+def test_verify_confirms_and_refutes(each_path):
     cert = jsc.certify(MODEL, X)
     verified = jsc.verify(MODEL, X, cert)
     assert verified.dtype == np.float64 and (verified >= cert.radius).all()
