@@ -109,12 +109,13 @@ def scaling(workloads: Workloads) -> Iterator[Row]:
     for name, dictionary, x, lam in workloads:
         if name in ("supervised", "patches"):
             x = x[:5000]
+            sizes = x, np.tile(x, (10, 1))
             small, large, *eager = (
-                make(jsc.encode, dictionary, a, lam)
-                for make in (compiled, plain)
-                for a in (x, np.tile(x, (10, 1)))
+                make(jsc.encode, dictionary, a, lam) for make in (compiled, plain) for a in sizes
             )
-            once, tenfold, few, many = (t for t, _ in race(small, large, *eager, budget=0.5))
+            products = (compiled(jnp.matmul, a, dictionary) for a in sizes)
+            times = race(small, large, *eager, *products, budget=0.5)
+            once, tenfold, few, many, short, long = (seconds for seconds, _ in times)
             yield {
                 "workload": name,
                 "signals": len(x),
@@ -122,6 +123,7 @@ def scaling(workloads: Workloads) -> Iterator[Row]:
                 "tenfold time (s)": tenfold,
                 "ratio": tenfold / once,
                 "ratio of plain calls": many / few,
+                "ratio of x @ D": long / short,
                 "working MB": measure.working_megabytes(small),
                 "tenfold working MB": measure.working_megabytes(large),
             }

@@ -149,7 +149,7 @@ def count(mask: Bool[Array, " k"]) -> Index:
 
 
 def dot(a: Vector, b: Vector) -> Float[Array, ""]:
-    """The inner product."""
+    """The inner product. XLA vectorises a sum of floats over fewer lines than `_reduce` takes."""
     terms = a * b
     while len(terms) > _LANES and available():
         across = 16 * math.ceil(len(terms) / (16 * _LINES))

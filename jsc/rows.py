@@ -101,7 +101,10 @@ def map_rows(
     def fold(size: int, batched: PyTree, shared: PyTree, rows: PyTree) -> tuple[PyTree, PyTree]:
         if any(jax.tree.leaves(batched[0])):
             axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
-            result = jax.vmap(local, axes)(shared, rows)
+            # `vmap` runs both branches of each `cond`, which costs a CPU more than a loop does.
+            on_cpu = jax.default_backend() == "cpu"
+            each = jax.custom_batching.sequential_vmap(local) if on_cpu else local
+            result = jax.vmap(each, axes)(shared, rows)
         else:
             rows = jax.tree.map(
                 lambda leaf, mapped: leaf if mapped else lax.broadcast(leaf, (size,)),

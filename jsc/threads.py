@@ -21,11 +21,6 @@ _CHUNKS_PER_LAUNCH = 4
 _MOST_ROWS = 512  # at once on one core, whose own cache is smaller than the one that chunks suit
 _pool = functools.cache(ThreadPoolExecutor)
 _probe = jax.jit(lambda: 0)
-_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}  # XLA keeps to 256 bits otherwise
-if jax.__version_info__ < (0, 11):  # its older code generator takes a quarter less time
-    _OPTIONS["xla_cpu_use_fusion_emitters"] = False
-jit = functools.partial(jax.jit, compiler_options=_OPTIONS)
-"""`jax.jit` with options for a CPU, which only the outermost one can take."""
 
 
 def count(args: PyTree, n: int, chunk: int) -> int:
@@ -73,7 +68,10 @@ def map_rows(
     return jax.device_put(rows.unflatten(tree.unflatten(results.values()), batch))
 
 
-@functools.partial(jit, static_argnums=(0, 1, 2))
+# XLA keeps to 256 bits otherwise. Only the outermost jit can take an option.
+@functools.partial(
+    jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_cpu_prefer_vector_width": 512}
+)
 def _run(function: Callable, settings: Hashable, chunk: int, shared: PyTree, data: PyTree) -> Any:
     return rows.in_chunks(functools.partial(function, settings), shared, data, chunk)
 
