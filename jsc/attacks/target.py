@@ -69,7 +69,8 @@ class ModelTarget:
         Unlike a gradient, this sees atoms that are not yet active.
         """
         problem, unit = self.system.problem, self.system.unit
-        tol = 0.01 * jnp.abs(tilt * unit).max(-1)
+        # A tiny tilt must not ask for more than rounding allows: one such row holds up its block.
+        tol = ((0.01 * jnp.abs(tilt) + SOLVER.tolerance(b.dtype) * jnp.abs(b)) * unit).max(-1)
         found = iterate.solve(_TILTED_SOLVER, self.setup.engine, b - tilt, tol, z)
         return problem.synthesize(found.code - z)
 
