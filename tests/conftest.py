@@ -3,8 +3,9 @@ import os
 
 import jax
 import pytest
+from jax.experimental import pallas
 
-from jsc import kernels
+from jsc import gpu_kernels, kernels
 
 # Several test processes can share one GPU only if each takes memory as it needs it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -34,14 +35,43 @@ def pytest_runtest_setup(item):
     os.environ["XLA_FLAGS"] = flags
 
 
-_WITHOUT_KERNELS = jax.make_user_context(False)  # keeps the compiled programs apart
+_HAS_GPU_KERNELS = gpu_kernels.available
+_PATH = jax.make_user_context("default")  # keeps the compiled programs apart
 
 
 @pytest.fixture
 def without_kernels(monkeypatch):
-    """Take the path that accelerators take."""
+    """Take the path that a TPU or an older GPU takes."""
     monkeypatch.setattr(kernels, "available", lambda: False)
-    with _WITHOUT_KERNELS(True):
+    monkeypatch.setattr(gpu_kernels, "available", lambda: False)
+    with _PATH("without kernels"):
+        yield
+
+
+@pytest.fixture
+def with_gpu_kernels(monkeypatch):
+    """Trace the path that a recent GPU takes."""
+    monkeypatch.setattr(kernels, "available", lambda: False)
+    monkeypatch.setattr(gpu_kernels, "available", lambda: True)
+    with _PATH("GPU kernels"):
+        yield
+
+
+@pytest.fixture
+def on_gpu_kernels(with_gpu_kernels, monkeypatch):
+    """Run that path. Without such a GPU, Pallas interprets one block after another."""
+
+    def launch(body, blocks, given, shapes):
+        def kernel(given, made):
+            body(pallas.program_id(0), given, made)
+
+        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), shapes)
+        return pallas.pallas_call(kernel, (shapes,), grid=(blocks,), interpret=True)(given)[0]
+
+    if not _HAS_GPU_KERNELS():
+        monkeypatch.setattr(gpu_kernels, "_launch", launch)
+        monkeypatch.setattr(gpu_kernels, "entry", lambda vector, index: vector[index])
+    with _PATH("running GPU kernels"):
         yield
 
 
