@@ -1,4 +1,4 @@
-"""Write docs/api.md from the docstrings: ``python docs/make_api.py``."""
+"""Write docs/api.md from the docstrings: ``python docs/make_api.py``. Needs the flax extra."""
 
 import functools
 import importlib

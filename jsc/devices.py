@@ -3,15 +3,13 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
-
-Tree = TypeVar("Tree")
 
 
 def cores_each() -> int:
@@ -44,7 +42,7 @@ def spread(function: Callable[[Any, Any], Any], shared: PyTree, rows: PyTree) ->
     return jax.tree.map(lambda a: a[:n], mapped(shared, rows))
 
 
-def automatic(tree: Tree) -> Tree:
+def automatic[Tree](tree: Tree) -> Tree:
     """Concrete arrays where they are, with the sharding of what follows left to the compiler."""
 
     def relabel(leaf: Any) -> Any:
@@ -57,7 +55,7 @@ def automatic(tree: Tree) -> Tree:
     return jax.tree.map(relabel, tree)
 
 
-def gathered(tree: Tree) -> Tree:
+def gathered[Tree](tree: Tree) -> Tree:
     """Bring arrays that span several processes to this one."""
 
     def gather(leaf: Any) -> Any:

@@ -11,7 +11,7 @@ and copies no large array, and in each loop the reads of arrays over 256 KB depe
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,6 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped, UInt
 from jsc import gpu_kernels
 from jsc.gpu_kernels import Stored
 
-State = TypeVar("State")
 Index = UInt[Array, ""]
 Vector = Float[Array, " k"]
 _LANES = 32  # XLA rewrites a longer reduction into a form that it does not vectorise
@@ -99,7 +98,9 @@ def _zero_from(arguments: PyTree) -> Index:
     return lax.population_count(sum(first.astype(jnp.uint32) for first in firsts)) >> 6
 
 
-def when(condition: Bool[Array, ""], function: Callable[[State], State], state: State) -> State:
+def when[State](
+    condition: Bool[Array, ""], function: Callable[[State], State], state: State
+) -> State:
     """``function(state)`` if ``condition``, else ``state``. Unlike `lax.cond` it copies nothing."""
     start = condition, state
     return lax.while_loop(lambda s: s[0], lambda s: (jnp.bool(False), function(s[1])), start)[1]

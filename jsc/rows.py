@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, PyTree, UInt
 
 from jsc import devices
 
-State = TypeVar("State")
 RowFunction = Callable[[Any, Any], Any]
 BLOCK_ENTRIES = 2**26
 """NumPy data with more numbers than this reaches the device a block at a time."""
@@ -23,7 +22,7 @@ def count(rows: PyTree) -> int:
     return int(jax.tree.leaves(rows)[0].shape[0])
 
 
-def take(rows: State, index: Any) -> State:
+def take[State](rows: State, index: Any) -> State:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], rows)
 
@@ -42,7 +41,7 @@ def flatten(array: Any, batch: tuple[int, ...]) -> Any:
     return array.reshape(math.prod(batch), *array.shape[len(batch) :])
 
 
-def unflatten(rows: State, batch: tuple[int, ...]) -> State:
+def unflatten[State](rows: State, batch: tuple[int, ...]) -> State:
     """Undo `flatten` on every leaf."""
     return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[1:]), rows)
 
@@ -151,7 +150,7 @@ def map_tangents(
     return devices.spread(local, shared, (rows, tangents))
 
 
-def until_done(
+def until_done[State](
     step: Callable[[State, Any], State],
     live: Callable[[State, Any], Bool[Array, " n"]],
     state: State,
@@ -174,7 +173,7 @@ def until_done(
     return put(state, index, rest)
 
 
-def update(
+def update[State](
     function: Callable[[State, Any, Bool[Array, " block"]], State],
     chosen: Bool[Array, " n"],
     state: State,
@@ -201,7 +200,7 @@ def first(mask: Bool[Array, " n"], k: int) -> tuple[Bool[Array, " k"], UInt[Arra
     return inside > 0, index.astype(jnp.uint32)
 
 
-def put(whole: State, index: Any, part: State) -> State:
+def put[State](whole: State, index: Any, part: State) -> State:
     """Undo `take`: ``whole``, with rows replaced. An index past the end is skipped."""
     return jax.tree.map(lambda a, b: a.at[index].set(b, mode="drop"), whole, part)
 

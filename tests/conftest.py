@@ -30,8 +30,6 @@ def pytest_runtest_setup(item):
     flags = f"{FLAGS} --xla_backend_optimization_level={level}"
     flags += f" --xla_llvm_disable_expensive_passes={str(quick).lower()}"
     flags += f" --xla_disable_hlo_passes={'while-loop-invariant-code-motion' * quick}"
-    if jax.__version_info__ < (0, 11):  # later releases have one code generator
-        flags += f" --xla_cpu_use_fusion_emitters={str(not quick).lower()}"
     os.environ["XLA_FLAGS"] = flags
 
 

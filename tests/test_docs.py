@@ -27,6 +27,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
         for name in NAMED_DATA.findall(block[1]):
             if not (folder and Path(folder, name).is_dir()):
                 pytest.skip(f"The rest of {page.name} needs {name}/ in JSC_DATA_DIR.")
+        if "flax" in block[1]:
+            pytest.importorskip("flax")
         # Blank lines in front make a traceback point at the page's own line.
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         exec(compile(source, page, "exec"), namespace)
@@ -39,5 +41,6 @@ def test_relative_links_lead_somewhere(page):
 
 
 def test_api_reference_is_current():
+    pytest.importorskip("flax")
     script = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
     assert read(script["PAGE"]) == script["render"](), "Run: python docs/make_api.py"

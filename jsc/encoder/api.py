@@ -104,9 +104,7 @@ def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None =
     return threads.map_rows(iterate.solve_chunk, solver, shared, (x, init), batch, chunk, count)
 
 
-# The older code generator of JAX 0.10 takes half as long. Its loops over rows can be slow.
-_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-_share = jax.jit(iterate.share, static_argnums=(0, 2), compiler_options=_QUICK)
+_share = jax.jit(iterate.share, static_argnums=(0, 2))
 
 
 @functools.partial(jax.jit, static_argnums=0)

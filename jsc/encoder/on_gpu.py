@@ -114,7 +114,7 @@ def _on_all_atoms(
     function: Callable[[Atoms, Tableau, PyTree], tuple[Array, Array]],
     atoms: Atoms,
     data: tuple[Array, ...],
-    dtype: jnp.dtype,
+    dtype: jax.typing.DTypeLike,
 ) -> tuple[Batch, Array]:
     """A vector and a scalar for each row, with empty atoms added to suit the threads."""
     n, p = data[0].shape

@@ -1,4 +1,4 @@
-"""Prove that most atoms are not in a code, from a product in low precision, on a CPU.
+"""Prove that most atoms are not in a code, from a product of 8-bit integers, on a CPU.
 
 For unit atoms, atom ``j`` has the correlation ``dⱼᵀx − Σᵢ Gⱼᵢzᵢ``. The rough product gives the
 first term with a bounded error. The second is at most the atom's largest overlap times ``‖z‖₁``,
@@ -8,18 +8,14 @@ fall through the sieve meet the optimality conditions at any code that is solved
 
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Num
+from jaxtyping import Array, Bool, Float, Int8
 
 from jsc import kernels
 from jsc.encoder.problem import Problem, norm
 from jsc.encoder.solvers import Batch
 from jsc.kernels import Vector
 
-ROUGH = jnp.int8 if jax.__version_info__ >= (0, 11) else jnp.bfloat16
-"""What XLA multiplies fastest. Before JAX 0.11 it has no good product of integers."""
 MAX_DIMENSIONS = 2**17
 """A longer sum of 8-bit products could overflow."""
 _UNDERFLOW = 1e-15  # a norm that covers whatever rounds to zero
@@ -28,25 +24,21 @@ _UNDERFLOW = 1e-15  # a norm that covers whatever rounds to zero
 class Rounded(NamedTuple):
     """Rows as ``rough·scale``, with their norms and the norms of the differences, or more."""
 
-    rough: Num[Array, "n d"]
+    rough: Int8[Array, "n d"]
     scale: Float[Array, " n"]
     size: Float[Array, " n"]
     error: Float[Array, " n"]
 
 
 def rounded(a: Float[Array, "n d"]) -> Rounded:
-    """Round to `ROUGH`."""
-    if jnp.bfloat16 == ROUGH:  # XLA's own cast takes twice as long
-        bits = (lax.bitcast_convert_type(a.astype(jnp.float32), jnp.uint32) + 2**15) >> 16
-        rough, size = lax.bitcast_convert_type(bits.astype(jnp.uint16), ROUGH), norm(a)
-        return Rounded(rough, jnp.ones_like(size), size, size / 256)
+    """Round each row to 8-bit integers."""
 
     def round_row(_: object, a: Vector) -> Rounded:
         scale = (kernels.largest(a) + _UNDERFLOW) / 127
         steps = a * (1 / scale)
         whole = jnp.rint(steps)
         error = scale * kernels.norm(steps - whole)
-        return Rounded(whole.astype(ROUGH), scale, kernels.norm(a), error)
+        return Rounded(whole.astype(jnp.int8), scale, kernels.norm(a), error)
 
     return kernels.each_row(round_row, (), a)
 
@@ -56,7 +48,7 @@ class Sieve(NamedTuple):
 
     problem: Problem
     unit: Float[Array, " p"]
-    rough: Num[Array, "d p"]
+    rough: Int8[Array, "d p"]
     scale: Float[Array, " p"]
     error: Float[Array, " p"]
     overlap: Float[Array, " p"]  # the largest cosine with another atom
@@ -70,8 +62,7 @@ class Sieve(NamedTuple):
 
     def candidates(self, x: Rounded, tol: Float[Array, " n"]) -> Bool[Array, "n p"]:
         """The atoms that a code with a violation under ``tol`` may need."""
-        total = jnp.float32 if jnp.bfloat16 == ROUGH else jnp.int32
-        b = jnp.matmul(x.rough, self.rough, precision="highest", preferred_element_type=total)
+        b = jnp.matmul(x.rough, self.rough, precision="highest", preferred_element_type=jnp.int32)
         return self._kept(b * x.scale[:, None] * self.scale, x.size, x.error, tol)
 
     def expected(self, x: Float[Array, "n d"]) -> Float[Array, ""]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 from jsc import devices, inputs, rows
 from jsc.inputs import ArrayLike
 
-Carry = TypeVar("Carry")
 SAMPLE_ROWS = 20_000
 """Starting points and scales come from at most this many signals."""
 
@@ -61,7 +60,7 @@ def sample(key: PRNGKeyArray, n: int) -> Int[np.ndarray, " m"]:
     return _shuffled(key, n)[:SAMPLE_ROWS]
 
 
-def run_epoch(
+def run_epoch[Carry](
     step: Callable[[Carry, Any], Carry],
     carry: Carry,
     data: PyTree,
@@ -94,7 +93,7 @@ def _shuffled(key: PRNGKeyArray, n: int) -> Int[np.ndarray, " n"]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _scan(
+def _scan[Carry](
     step: Callable[[Carry, Any], Carry], carry: Carry, data: PyTree, order: Int[Array, "k batch"]
 ) -> Carry:
     return lax.scan(lambda carry, i: (step(carry, rows.take(data, i)), None), carry, order)[0]

@@ -28,24 +28,19 @@ def pays(problem, sample):
     return iterate.share(jsc.ActiveSetCG(), problem, iterate._SIGNALS_FOR_SIEVE, sample)[1].pays
 
 
-@pytest.fixture(params=[jnp.int8, jnp.bfloat16], ids=["int8", "bfloat16"])
-def candidates(request, monkeypatch):
-    """The sieve alone, for the type that either release of JAX multiplies."""
-    monkeypatch.setattr(sieve, "ROUGH", request.param)
-
-    @jax.jit
-    def run(problem, x, tol):
-        shared = sieve.Sieve.of(problem.prepared(), problem.inverse_norms())
-        return shared.candidates(sieve.rounded(x), tol)
-
-    return lambda dictionary, x, lam, tol=0.0: np.asarray(
-        run(*pose(dictionary, x, lam, 0, False), np.full(len(x), tol, "f4"))
-    )
+@jax.jit
+def sift(problem, x, tol):
+    shared = sieve.Sieve.of(problem.prepared(), problem.inverse_norms())
+    return shared.candidates(sieve.rounded(x), tol)
 
 
-def test_rounding_hides_no_atom_above_the_threshold(candidates):
+def candidates(dictionary, x, lam, tol=0.0):
+    return np.asarray(sift(*pose(dictionary, x, lam, 0, False), np.full(len(x), tol, "f4")))
+
+
+def test_rounding_hides_no_atom_above_the_threshold():
     """The entries of the signals and of the atoms all round down by nearly half a step."""
-    entry = (64 + 0.49) / 127 if jnp.int8 == sieve.ROUGH else 0.5 + 0.49 / 256
+    entry = (64 + 0.49) / 127
     p, block = 8, np.r_[1, np.full(63, entry)]
     dictionary = np.kron(np.eye(p), block[:, None]).astype("f4")
     for scale in 2.0**-30, 1, 2.0**30:
@@ -55,14 +50,14 @@ def test_rounding_hides_no_atom_above_the_threshold(candidates):
         assert not candidates(dictionary, x, exact * 1.03).any()
 
 
-def test_an_atom_that_only_others_push_over_the_threshold_is_kept(candidates):
+def test_an_atom_that_only_others_push_over_the_threshold_is_kept():
     dictionary = np.float32([[1, -0.3], [0, 0.91**0.5]])
     x = np.float32([[1, 0.35 / 0.91**0.5]])
     assert abs(x @ dictionary)[0, 1] < 0.06 and jsc.encode(dictionary, x, 0.25)[0, 1] > 0
     assert candidates(dictionary, x, 0.25).all()
 
 
-def test_the_sieve_keeps_every_support_and_drops_most_other_atoms(candidates):
+def test_the_sieve_keeps_every_support_and_drops_most_other_atoms():
     rng = np.random.default_rng(0)
     for skew, most in (0.01, 6), (0.3, 40):
         dictionary, x = planted(rng, 70, 40, 300, skew)
