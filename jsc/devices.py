@@ -1,7 +1,5 @@
 """Data parallelism: give each device its own rows, and a loop that stops on its own."""
 
-import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +8,6 @@ import jax.numpy as jnp
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
-
-
-def cores_each() -> int:
-    """How many of this process's CPU cores each device has to itself."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    return max((cores or 1) // jax.local_device_count(), 1)
 
 
 def _mesh(tree: PyTree) -> Any:

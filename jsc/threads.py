@@ -14,11 +14,16 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from jsc import devices, inputs, rows
+from jsc import hardware, inputs, rows
 
 # Each launch costs about a millisecond, and its result waits in memory until it is copied.
 _CHUNKS_PER_LAUNCH = 4
 _MOST_ROWS = 512  # at once on one core, whose own cache is smaller than the one that chunks suit
+# Only the outermost jit can take options.
+_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,  # XLA keeps to 256 bits otherwise
+    "xla_cpu_parallel_codegen_split_count": hardware.cores(),  # more parts take longer to compile
+}
 _pool = functools.cache(ThreadPoolExecutor)
 _probe = jax.jit(lambda: 0)
 
@@ -34,7 +39,7 @@ def count(args: PyTree, n: int, chunk: int) -> int:
         jax.typeof(array).sharding.mesh.empty and array.devices() == {jax.local_devices()[0]}
         for array in arrays
     )
-    return min(wanted, devices.cores_each()) if plain else 1
+    return min(wanted, hardware.cores_each()) if plain else 1
 
 
 def map_rows(
@@ -64,14 +69,11 @@ def map_rows(
             results[i][first : start + size] = leaf[first - start :]
         return tree
 
-    *_, tree = _pool(devices.cores_each()).map(launch, range(0, n, size))
+    *_, tree = _pool(hardware.cores_each()).map(launch, range(0, n, size))
     return jax.device_put(rows.unflatten(tree.unflatten(results.values()), batch))
 
 
-# XLA keeps to 256 bits otherwise. Only the outermost jit can take an option.
-@functools.partial(
-    jax.jit, static_argnums=(0, 1, 2), compiler_options={"xla_cpu_prefer_vector_width": 512}
-)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=_OPTIONS)
 def _run(function: Callable, settings: Hashable, chunk: int, shared: PyTree, data: PyTree) -> Any:
     return rows.in_chunks(functools.partial(function, settings), shared, data, chunk)
 

@@ -5,7 +5,7 @@ import jax
 import pytest
 from jax.experimental import pallas
 
-from jsc import gpu_kernels, kernels
+from jsc import gpu_kernels, hardware, kernels
 
 # Several test processes can share one GPU only if each takes memory as it needs it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -35,6 +35,20 @@ def pytest_runtest_setup(item):
 
 _HAS_GPU_KERNELS = gpu_kernels.available
 _PATH = jax.make_user_context("default")  # keeps the compiled programs apart
+_MULTIPLIES_FAST = hardware.multiplies_fast
+hardware.multiplies_fast = lambda dtype: True  # every CPU tests the rough products
+
+
+@pytest.fixture
+def with_instructions(monkeypatch):
+    """Take the path of a CPU with just the given features."""
+    monkeypatch.setattr(hardware, "multiplies_fast", _MULTIPLIES_FAST)
+
+    def choose(*features):
+        monkeypatch.setattr(hardware, "__cpu_features__", dict.fromkeys(features, True))
+        return _PATH(features)
+
+    return choose
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jsc
-from jsc import devices, rows, threads
+from jsc import hardware, rows, threads
 from tests.problems import kkt_residual, random_model, unit_rows
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on a CPU only")
@@ -18,7 +18,7 @@ X = unit_rows(np.random.default_rng(1), 7 * 143, 7).reshape(7, 143, 7)
 def split(monkeypatch):
     """The calls that were split. Three threads take six parts, of which the last overlaps."""
     calls, map_rows = [], threads.map_rows
-    monkeypatch.setattr(devices, "cores_each", lambda: 3)
+    monkeypatch.setattr(hardware, "cores_each", lambda: 3)
     monkeypatch.setattr(rows, "chunk_rows", lambda width: 60)
     monkeypatch.setattr(threads, "map_rows", lambda *args: calls.append(1) or map_rows(*args))
     return calls

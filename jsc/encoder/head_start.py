@@ -1,4 +1,4 @@
-"""A rough code for many signals at once, from a few cheap steps in bfloat16.
+"""A rough code for many signals at once, from a few cheap steps, in bfloat16 where that is fast.
 
 Each step is one product that all signals share, and a threshold. The result is only where a solver
 starts: it affects speed, and no convergence flag or certificate rests on it.
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jsc import hardware
 from jsc.encoder.cholesky import inverse_root
 from jsc.encoder.problem import Problem, matmul
 from jsc.encoder.sketch import sketch
@@ -78,7 +79,7 @@ def by_thresholding(
 
 
 def by_splitting(engine: Engine, factors: Factors, b: Batch) -> Batch:
-    """An estimate of ``c + diag(G)·z`` at the solution, from `STEPS` of ADMM.
+    """An estimate of ``c + diag(G)·z`` at the solution, from a few steps of ADMM.
 
     `Engine.threshold` makes it a code, with most of the support however coherent the atoms are.
     """
@@ -98,7 +99,8 @@ def by_splitting(engine: Engine, factors: Factors, b: Batch) -> Batch:
         return v + _RELAXATION * (ridge + z - v - multiply(2 * z - v))
 
     ridge = give * b - multiply(give * b)
-    v = lax.fori_loop(1, STEPS, step, _RELAXATION * ridge)
+    steps = STEPS if whole[0].dtype == jnp.bfloat16 else STEPS // 2  # each costs twice as much
+    v = lax.fori_loop(1, steps, step, _RELAXATION * ridge)
     # An inverse that rounding has ruined makes the steps diverge.
     sane = ((v**2 - 1e4 * (give * b) ** 2) / give).sum(-1, keepdims=True) <= 0
     v = jnp.where(sane, v, 0)
@@ -107,7 +109,8 @@ def by_splitting(engine: Engine, factors: Factors, b: Batch) -> Batch:
 
 
 def _rough(*matrices: Float[Array, "_ _"]) -> Chain:
-    return tuple(matrix.astype(jnp.bfloat16) for matrix in matrices)
+    dtype = jnp.bfloat16 if hardware.multiplies_fast("bfloat16") else jnp.float32
+    return tuple(matrix.astype(dtype) for matrix in matrices)
 
 
 def _multiply(chain: Chain, v: Batch) -> Batch:

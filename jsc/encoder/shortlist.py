@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, UInt
 
-from jsc import kernels
+from jsc import hardware, kernels
 from jsc.encoder.problem import Problem
 from jsc.encoder.row_by_row import AIM
 from jsc.encoder.sieve import MAX_DIMENSIONS, Sieve
@@ -39,7 +39,8 @@ def suits(problem: Problem) -> bool:
     A dictionary with more atoms already takes long to compile for, because of the head start.
     """
     d, p = problem.dictionary.shape
-    return kernels.available() and 128 <= p < 512 and 256 <= d <= MAX_DIMENSIONS
+    possible = kernels.available() and hardware.multiplies_fast("int8")
+    return possible and 128 <= p < 512 and 256 <= d <= MAX_DIMENSIONS
 
 
 def tables(engine: Engine, orthogonal: Bool[Array, ""], sample: Float[Array, "n d"]) -> Tables:
