@@ -20,6 +20,8 @@ def read(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(read(p))], ids=lambda p: p.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     text, namespace = read(page), {"__name__": "__main__"}
+    if "from flax import" in text:
+        pytest.importorskip("flax")
     if folder := os.environ.get("JSC_DATA_DIR"):
         monkeypatch.setenv("JSC_DATA_DIR", folder := os.path.abspath(folder))
     monkeypatch.chdir(tmp_path)
@@ -27,8 +29,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
         for name in NAMED_DATA.findall(block[1]):
             if not (folder and Path(folder, name).is_dir()):
                 pytest.skip(f"The rest of {page.name} needs {name}/ in JSC_DATA_DIR.")
-        if "flax" in block[1]:
-            pytest.importorskip("flax")
         # Blank lines in front make a traceback point at the page's own line.
         source = "\n" * text.count("\n", 0, block.start(1)) + block[1]
         exec(compile(source, page, "exec"), namespace)
