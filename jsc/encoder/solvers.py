@@ -11,14 +11,14 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, BFloat16, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jsc import inputs, rows
 from jsc.encoder.problem import NEARLY_ORTHOGONAL, Problem, inner, norm
 from jsc.encoder.sketch import Sketch
 
 Batch = Float[Array, "n p"]
-Chain = tuple[BFloat16[Array, "_ _"], ...]
+Chain = tuple[Float[Array, "_ _"], ...]
 """Matrices to multiply by, in turn."""
 
 
