@@ -25,6 +25,8 @@ LONG_RUNNING = {"test_mnist", "test_examples_run[README.md]"}
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Unoptimised code compiles up to five times as fast."""
+    if item.get_closest_marker("slow") and not os.environ.get("JSC_SLOW_TESTS"):
+        pytest.skip("Compiles for long: set JSC_SLOW_TESTS=1.")
     quick = item.path.stem.removeprefix("test_") not in OPTIMIZED
     level = int(item.name in LONG_RUNNING) if quick else 3
     flags = f"{FLAGS} --xla_backend_optimization_level={level}"

@@ -18,6 +18,7 @@ def run(module, out, *options):
     return json.loads((out / "results.json").read_text())
 
 
+@pytest.mark.slow
 def test_synthetic(tmp_path):
     results = run(synthetic, tmp_path)
     assert results["coherence"] <= 0.054
@@ -40,6 +41,7 @@ def test_synthetic(tmp_path):
         assert (certified <= pgd + 1e-6).all()
 
 
+@pytest.mark.slow
 def test_encoder_gap(tmp_path):
     images = np.random.default_rng(0).integers(256, size=(200, 4, 4, 3), dtype=np.uint8)
     np.savez(path := tmp_path / "noise.npz", x=images, y=np.arange(200) % 2)
@@ -77,6 +79,7 @@ def test_the_robust_loss_is_exact_where_the_model_is_linear():
     assert bound.robust_loss(model, x, np.array([0, 1, 0, 0])) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_smoothing_comparison():
     rng = np.random.default_rng(0)
     model, x = random_model(rng, 64, 4, 3, 0.1), unit_rows(rng, 20, 64)

@@ -29,6 +29,7 @@ def test_mnist(tmp_path):
         assert 0.9 < summary["Dual / attack, median"] <= 1
 
 
+@pytest.mark.slow
 def test_certified(tmp_path):
     summary = run(certified, tmp_path)["summary"]
     assert jsc.load(tmp_path / "model.safetensors").positive
