@@ -3,9 +3,8 @@ import os
 
 import jax
 import pytest
-from jax.experimental import pallas
 
-from jsc import gpu_kernels, hardware, kernels
+from jsc import hardware, kernels
 
 # Several test processes can share one GPU only if each takes memory as it needs it.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -35,7 +34,6 @@ def pytest_runtest_setup(item):
     os.environ["XLA_FLAGS"] = flags
 
 
-_HAS_GPU_KERNELS = gpu_kernels.available
 _PATH = jax.make_user_context("default")  # keeps the compiled programs apart
 _MULTIPLIES_FAST = hardware.multiplies_fast
 hardware.multiplies_fast = lambda dtype: True  # every CPU tests the rough products
@@ -55,37 +53,9 @@ def with_instructions(monkeypatch):
 
 @pytest.fixture
 def without_kernels(monkeypatch):
-    """Take the path that a TPU or an older GPU takes."""
+    """Take the path that accelerators take."""
     monkeypatch.setattr(kernels, "available", lambda: False)
-    monkeypatch.setattr(gpu_kernels, "available", lambda: False)
     with _PATH("without kernels"):
-        yield
-
-
-@pytest.fixture
-def with_gpu_kernels(monkeypatch):
-    """Trace the path that a recent GPU takes."""
-    monkeypatch.setattr(kernels, "available", lambda: False)
-    monkeypatch.setattr(gpu_kernels, "available", lambda: True)
-    with _PATH("GPU kernels"):
-        yield
-
-
-@pytest.fixture
-def on_gpu_kernels(with_gpu_kernels, monkeypatch):
-    """Run that path. Without such a GPU, Pallas interprets one block after another."""
-
-    def launch(body, blocks, given, shapes):
-        def kernel(given, made):
-            body(pallas.program_id(0), given, made)
-
-        shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), shapes)
-        return pallas.pallas_call(kernel, (shapes,), grid=(blocks,), interpret=True)(given)[0]
-
-    if not _HAS_GPU_KERNELS():
-        monkeypatch.setattr(gpu_kernels, "_launch", launch)
-        monkeypatch.setattr(gpu_kernels, "entry", lambda vector, index: vector[index])
-    with _PATH("running GPU kernels"):
         yield
 
 
