@@ -34,6 +34,7 @@ SLOW_CHECKS = {
     "check_fit_check_is_fitted",
     "check_fit_idempotent",
     "check_methods_sample_order_invariance",
+    "check_methods_subset_invariance",
     "check_n_features_in",
     "check_n_features_in_after_fitting",
     "check_positive_only_tag_during_fit",

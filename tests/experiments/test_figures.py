@@ -64,6 +64,7 @@ def test_encoder_gap_takes_a_model_and_says_that_cifar_is_left_out(tmp_path, mon
     assert "cifar10" not in results and "CIFAR-10 is left out" in results["note"]
 
 
+@pytest.mark.slow
 def test_bound(tmp_path, capsys):
     results = run(bound, tmp_path)
     for row in results["measured"]:
