@@ -134,6 +134,19 @@ def combine(
     return lax.while_loop(lambda state: state[0] < terms, subtract, (jnp.uint32(0), start))[1]
 
 
+def project(weight: Callable[[Index], Array], matrix: Float[Array, "d k"]) -> Vector:
+    """``Σ weight(i)·matrix[i]``, in blocks: rounding grows with the length of a running sum."""
+    d, zeros = len(matrix), jnp.zeros_like(matrix[0])
+    size = _GROUP * math.ceil(d**0.5 / _GROUP)
+
+    def subtract(block: Index, total: Vector) -> Vector:
+        first = block * size
+        terms = jnp.minimum(d - first, size)
+        return total - combine(zeros, terms, lambda i: (weight(first + i), at(matrix, first + i)))
+
+    return lax.fori_loop(jnp.uint32(0), jnp.uint32(math.ceil(d / size)), subtract, zeros)
+
+
 def _reduce(function: Callable, pair: Callable, a: Shaped[Array, " k"]) -> Array:
     if len(a) <= _LANES or not available():
         return function(a)

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from jsc import rows
 from jsc.encoder import iterate
-from jsc.encoder.problem import Problem, gram_matrix
+from jsc.encoder.problem import Problem, gram_matrix, matmul
 from jsc.encoder.solvers import Batch, Solver
 from jsc.encoder.stepping import Solution
 from jsc.encoder.support import solve_on_support, system_of
@@ -82,10 +82,11 @@ def _code_change(shared: tuple, chunk: tuple, dx: Float[Array, "n d"] | None) ->
         parts = point | moved
         x, problem = parts.pop("x"), Problem(**parts)
         x = jnp.where(converged[:, None], x, 0)
+        # `correlate` would double the rows that `vmap` passes one at a time.
         if problem.gram is None:
-            c = problem.correlate(x - problem.synthesize(z)) - problem.l2 * z
+            c = matmul(x - problem.synthesize(z), problem.dictionary) - problem.l2 * z
         else:
-            c = problem.correlate(x) + problem.curvature(-z)
+            c = matmul(x, problem.dictionary) + problem.curvature(-z)
         return c - problem.lam * jnp.sign(z)  # `invert` reads the support only
 
     def invert(_: object, right: Batch) -> Batch:

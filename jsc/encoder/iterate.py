@@ -63,11 +63,7 @@ def solve_signals(
 ) -> Solution:
     """`solve` to the solver's own tolerance. Invalid input gives NaN, and never converges."""
     tol = _tolerance(solver, engine, norm(x))
-    if len(x) == 1 and kernels.available():  # XLA's product with one row takes five times as long
-        b = (x.T * engine.problem.dictionary).sum(0, keepdims=True)
-    else:
-        b = engine.problem.correlate(x)
-    return _masked(solve(solver, engine, b, tol, init), tol)
+    return _masked(solve(solver, engine, engine.problem.correlate(x), tol, init), tol)
 
 
 def solve_chunk(

@@ -65,10 +65,7 @@ class Atoms(NamedTuple):
         if self.problem.products is not None:
             return self.pick(at(self.problem.products, self.atom(slot)))
         columns = self.problem.dictionary if self.columns is None else self.columns
-        zeros = jnp.zeros_like(columns[0])
-        return kernels.combine(
-            zeros, len(columns), lambda i: (-at(columns, i, slot), at(columns, i))
-        )
+        return kernels.project(lambda i: at(columns, i, slot), columns)
 
 
 class Tableau(NamedTuple):

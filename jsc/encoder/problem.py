@@ -128,6 +128,8 @@ class Problem:
 
     def correlate(self, x: Signals) -> Codes:
         """``Dᵀx``."""
+        if x.shape[:-1] == (1,):  # XLA adds up one row term by term, which is slow and inaccurate
+            return self.correlate(lax.optimization_barrier(jnp.tile(x, (2, 1))))[:1]
         return matmul(x, self.dictionary)
 
     def synthesize(self, z: Codes) -> Signals:

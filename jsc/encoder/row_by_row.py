@@ -147,8 +147,7 @@ def _correlations(support: Atoms, b: Vector, z: Vector) -> Vector:
         return less(b - problem.l2 * z, functools.partial(at, problem.products))
     atom = functools.partial(lax.dynamic_index_in_dim, dictionary, axis=1, keepdims=False)
     minus = less(jnp.zeros_like(dictionary[:, 0]), atom)
-    start = b - problem.l2 * z
-    return kernels.combine(start, len(minus), lambda i: (-at(minus, i), at(dictionary, i)))
+    return b - problem.l2 * z + kernels.project(functools.partial(at, minus), dictionary)
 
 
 def _working_set(

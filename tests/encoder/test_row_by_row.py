@@ -100,3 +100,14 @@ def test_gradients_solve_the_system_on_small_and_large_supports():
     for row, code, right in zip(found, np.asarray(z), cotangent, strict=True):
         expected = np.linalg.pinv(dictionary[:, code != 0].astype(float)).T @ right[code != 0]
         assert_allclose(row, expected, atol=2e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("d", [784, 3072])
+def test_a_single_long_signal_meets_the_tolerance(d):
+    """With a constant atom, the roundings of a running sum all go the same way."""
+    rng = np.random.default_rng(0)
+    dictionary = unit_columns(rng, d, 32)
+    dictionary[:, 0] = d**-0.5
+    x = (dictionary[:, 0] * (1 + 1e-3 * rng.random((8, d)))).astype("f4")
+    z = np.stack([jsc.encode(dictionary, signal, 0.05) for signal in x])
+    assert (kkt_residual(dictionary, x, 0.05, z) <= 1e-5 * np.linalg.norm(x, axis=1)).all()
