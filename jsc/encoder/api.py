@@ -96,7 +96,9 @@ def choose(solver: Solver | None) -> Solver:
 def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None = None) -> Solution:
     """`lasso` for posed arguments, with no checks."""
     batch, chunk = x.shape[:-1], iterate.chunk_rows(problem)
-    if (count := threads.count((problem, x, init), math.prod(batch), chunk)) == 1:
+    # A large Gram matrix takes longer than threads do to start, so fewer signals repay them.
+    enough = min(chunk, 256) if problem.dictionary.size * problem.atoms >= 2**26 else chunk
+    if (count := threads.count((problem, x, init), math.prod(batch), enough)) == 1:
         return _solutions(solver, problem, x, init)
     shared = _share(
         solver, problem, math.prod(batch), iterate.sample(rows.flatten(np.asarray(x), batch), init)

@@ -7,7 +7,7 @@ Solvers see a signal only through its linear term ``b = Dᵀx`` and the correlat
 """
 
 import dataclasses
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,13 @@ def norm(a: Float[Array, "... k"]) -> Float[Array, "..."]:
 def off_diagonal(gram: Float[Array, "p p"]) -> Float[Array, "p p"]:
     """The magnitudes of the entries, with zeros on the diagonal."""
     return jnp.where(jnp.eye(len(gram), dtype=bool), 0, jnp.abs(gram))
+
+
+class Crowding(NamedTuple):
+    """The squared cosines between atoms."""
+
+    mean: Float[Array, ""]
+    largest: Float[Array, ""]
 
 
 @jax.custom_jvp
@@ -118,13 +125,15 @@ class Problem:
             return jnp.ones_like(unit)
         return off_diagonal(self.gram * unit * unit[:, None]).max(0)
 
-    def crowding(self) -> Float[Array, ""]:
-        """The mean squared cosine in a sample of the atoms; 1 where there is no Gram matrix."""
-        unit, some = self.inverse_norms(), slice(None, None, max(self.atoms // 64, 1))
+    def crowding(self) -> Crowding:
+        """From a sample of the atoms, each beside all others. 1 where there is no Gram matrix."""
+        unit, index = self.inverse_norms(), jnp.arange(self.atoms)
         if self.products is None:
-            return jnp.ones((), unit.dtype)
-        cosines = self.products[some, some] * unit[some] * unit[some, None]
-        return (off_diagonal(cosines) ** 2).mean()
+            return Crowding(*jnp.ones(2, unit.dtype))
+        some = slice(None, None, max(self.atoms // 256, 1))
+        cosines = self.products[some] * unit * unit[some, None]
+        squares = jnp.where(index == index[some, None], 0, cosines**2)
+        return Crowding(squares.mean(), squares.max())
 
     def correlate(self, x: Signals) -> Codes:
         """``Dᵀx``."""

@@ -25,8 +25,7 @@ from jsc.kernels import Index, Vector, at
 AIM = 0.8
 """A kernel stops at this share of the tolerance."""
 _TEST, _THRESHOLD, _NARROW, _WHOLE, _END = 0, 1, 2, 10, 11  # eight rounds may be narrow
-# Beyond this many pivots on all atoms, even slowly converging conjugate steps cost less.
-_MOST_PIVOTS = 192
+_FEW_PIVOTS, _MANY_PIVOTS = 192, 768  # bounds on the room for pivots on all atoms
 
 
 class _Row(NamedTuple):
@@ -41,7 +40,18 @@ class _Row(NamedTuple):
 def width(problem: Problem) -> int:
     """How many atoms a working set holds."""
     d, p = problem.dictionary.shape
-    return 32 * math.ceil(min(d, p, 4.5 * p**0.5, 512) / 32)
+    # A support may hold d atoms. Among very many, a set with none to spare would miss too often.
+    most = min(max(d, p // 16), 2 * d, p)
+    return 32 * math.ceil(min(most, 4.5 * p**0.5, 512) / 32)
+
+
+def _most_pivots(problem: Problem) -> int:
+    """Beyond so many on all atoms, even slowly converging conjugate steps cost less.
+
+    ``k`` pivots cost ``k²p/2``, and a step ``p·min(p, 2d)``.
+    """
+    d, p = problem.dictionary.shape
+    return min(max(24 * math.isqrt(min(p, 2 * d)), _FEW_PIVOTS), _MANY_PIVOTS)
 
 
 def solve(
@@ -57,10 +67,10 @@ def solve(
     ``guess`` estimates ``c + diag(G)·z`` at the solution.
     """
     (d, p), size = engine.problem.dictionary.shape, width(engine.problem)
-    shapes = {_WHOLE: (min(4 * min(d, p) + 8, _MOST_PIVOTS), p)}
+    shapes = {_WHOLE: (min(4 * min(d, p) + 8, _most_pivots(engine.problem)), p)}
     guided = init is not None or guess is not None
-    # With no guide, the rounds that find a working set pay only where products are worked out.
-    if (guided and 2 * size <= p) or (engine.problem.products is None and 24 * size <= p):
+    # With no guide, the rounds that find a working set pay only among very many atoms.
+    if (2 if guided else 24) * size <= p:
         shapes[_NARROW] = 2 * size, size
     return kernels.map_rows(
         _solve_row,
@@ -75,6 +85,8 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
     problem, p, size, aim = engine.problem, len(b), width(engine.problem), AIM * tol
     atoms = Atoms(problem, engine.unit, diagonal)
     pivots = jnp.where(_suits_a_batch(engine, b), _END, jnp.int32(min(rooms)))
+    # Conjugate steps gain from a warm start, and pivots do not.
+    largest = (_most_pivots(problem) if init is None else _FEW_PIVOTS) * 3 // 4
 
     def threshold(row: _Row) -> _Row:
         return row._replace(z=engine.threshold(row.z, row.c))
@@ -103,9 +115,7 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
         violation = kernels.largest(problem.descent(row.z, c) * engine.unit)
         halves = orthogonal & (violation < row.violation / 2)
         stage = jnp.where(row.stage < _NARROW, jnp.where(halves, _THRESHOLD, pivots), row.stage + 1)
-        crowded = support.length > jnp.where(
-            stage == _THRESHOLD, p // 4 + 48, _MOST_PIVOTS * 3 // 4
-        )
+        crowded = support.length > jnp.where(stage == _THRESHOLD, p // 4 + 48, largest)
         steps = row.steps + ((row.stage == _THRESHOLD) & (support.length > 0))
         return _Row(jnp.where(crowded, _END, stage), row.z, c, violation, steps, row.rooms)
 
@@ -130,7 +140,10 @@ def _suits_a_batch(engine: Engine, b: Vector) -> Bool[Array, ""]:
     d, p = engine.problem.dictionary.shape
     above = kernels.count(engine.problem.magnitude(b) > engine.problem.lam).astype(b.dtype)
     # The more the atoms overlap, the fewer of those above the threshold stay.
-    return above / (1 + 1.5 * above * engine.crowding) > 4 * math.isqrt(min(p, 2 * d)) + 8
+    support = above / (1 + 1.5 * above * engine.crowding.mean)
+    # Close neighbours, such as shifts of one pulse, slow the steps however small the mean is.
+    pays = support * (1 - engine.crowding.largest**2) > 4 * math.isqrt(min(p, 2 * d)) + 8
+    return pays | (support > _most_pivots(engine.problem))
 
 
 def _correlations(support: Atoms, b: Vector, z: Vector) -> Vector:

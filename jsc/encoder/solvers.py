@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jsc import inputs, rows
-from jsc.encoder.problem import NEARLY_ORTHOGONAL, Problem, inner, norm
+from jsc.encoder.problem import NEARLY_ORTHOGONAL, Crowding, Problem, inner, norm
 from jsc.encoder.sketch import Sketch
 
 Batch = Float[Array, "n p"]
@@ -92,7 +92,7 @@ class Engine(NamedTuple):
     problem: Problem  # prepared
     unit: Float[Array, " p"]  # the inverse norms of the atoms
     give: Float[Array, " p"]  # how far each coefficient moves for a unit of correlation, on its own
-    crowding: Float[Array, ""]  # the result of `Problem.crowding`
+    crowding: Crowding
     setting: Array  # the result of `Solver.setup`
     factors: Factors | None = None  # where there are enough signals for a head start
 

@@ -52,6 +52,24 @@ def test_pivots_exchange_atoms_in_a_support_that_spans_the_space():
     assert kkt_residual(dictionary, x, 0.005, found.code).max() <= 1e-5
 
 
+def test_pivots_settle_a_large_support_of_coherent_atoms():
+    rng = np.random.default_rng(0)
+    dictionary, x = unit_columns(rng, 300, 400) + unit_columns(rng, 300, 1), unit_rows(rng, 6, 300)
+    found = kernel_alone(*pose(dictionary, x, 0.01, 0, False))
+    assert (found.code != 0).sum(1).min() > 200
+    assert kkt_residual(dictionary, x, 0.01, found.code).max() <= 1e-5
+
+
+def test_pivots_settle_atoms_that_overlap_only_their_neighbours():
+    """Most atoms pass the threshold and the mean cosine is small, as for a large, easy support."""
+    rng, time = np.random.default_rng(0), np.arange(400)
+    pulses = np.exp(-(((time[:300, None] - 0.75 * time) / 1.5) ** 2), dtype="f4")
+    pulses /= np.linalg.norm(pulses, axis=0)
+    x = unit_rows(rng, 6, 300)
+    found = kernel_alone(*pose(pulses, x, 0.02, 0, False))
+    assert kkt_residual(pulses, x, 0.02, found.code).max() <= 1e-5
+
+
 def test_a_problem_with_no_minimum_ends_unconverged():
     dictionary = unit_columns(np.random.default_rng(0), 3, 8)
     problem, _ = pose(dictionary, np.zeros(3), 0.1, 0, False)
