@@ -149,7 +149,9 @@ def _finished(
 
     start = found._replace(steps=jnp.minimum(found.steps, solver.max_steps // 2))
     left, index = ~found.converged & jnp.isfinite(tol), jnp.arange(len(tol), dtype=jnp.uint32)
-    return rows.update(resume, left, start, (index, tol), 2 * rows.few_rows())
+    # A few slow rows among very many atoms must not cost as much as their whole chunk.
+    block = min(max(chunk_rows(engine.problem) // 4, 16), 2 * rows.few_rows())
+    return rows.update(resume, left, start, (index, tol), block)
 
 
 def _judged(engine: Engine, state: State, goal: Goal) -> Solution:

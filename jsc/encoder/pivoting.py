@@ -110,9 +110,9 @@ class _Move(NamedTuple):
 
 
 def lasso(
-    atoms: Atoms, room: Tableau, b: Float[Array, " p"], aim: Float[Array, ""]
+    atoms: Atoms, room: Tableau, b: Float[Array, " p"], aim: Float[Array, ""], most: Index | int
 ) -> tuple[Tableau, Float[Array, " p"], Index]:
-    """The code, from zero until no violation is above ``aim`` or the room is full, and the pivots.
+    """The code, from zero until no violation is above ``aim``, and its pivots: ``most`` at most.
 
     The atom with the worst violation enters. Any that reach zero as it grows leave first, so the
     objective falls and the support stays independent. Most codes take one pivot for each atom.
@@ -151,7 +151,7 @@ def lasso(
     none = jnp.zeros_like(b)
     violation, slot = worst(b, none)
     t, _, y, signs, room = lax.while_loop(
-        lambda state: (state[0] < len(room.inverses)) & (state[1].violation > aim),
+        lambda state: (state[0] < most) & (state[1].violation > aim),
         pivot,
         (jnp.uint32(0), _Move(violation, slot, none[0], slot, at(b, slot), none[0]), b, none, room),
     )

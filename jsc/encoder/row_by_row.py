@@ -84,18 +84,21 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
     (engine, diagonal, orthogonal), (b, tol, init, guess) = shared, data
     problem, p, size, aim = engine.problem, len(b), width(engine.problem), AIM * tol
     atoms = Atoms(problem, engine.unit, diagonal)
-    pivots = jnp.where(_suits_a_batch(engine, b), _END, jnp.int32(min(rooms)))
+    pivots, budget = jnp.int32(min(rooms)), _budget(engine, b)
     # Conjugate steps gain from a warm start, and pivots do not.
-    largest = (_most_pivots(problem) if init is None else _FEW_PIVOTS) * 3 // 4
+    capacity = jnp.maximum(budget, size * (_NARROW in rooms))
+    largest = (capacity if init is None else jnp.minimum(budget, _FEW_PIVOTS)) * 3 // 4
 
     def threshold(row: _Row) -> _Row:
         return row._replace(z=engine.threshold(row.z, row.c))
 
     def pivot(kind: int, inside: Array | None, row: _Row) -> _Row:
-        """If the room fills up, a code from before is likely the better one."""
+        """If the pivots run out, a code from before is likely the better one."""
         among = atoms if inside is None else atoms.among(inside, size).gathered()
-        room, z, steps = pivoting.lasso(among, row.rooms[kind], b, aim)
-        full = steps == len(room.inverses)
+        space = len(row.rooms[kind].inverses)
+        most = jnp.minimum(budget, space) if kind == _WHOLE else space
+        room, z, steps = pivoting.lasso(among, row.rooms[kind], b, aim, most)
+        full = steps == most
         z = jnp.where(full & (init is not None or guess is not None), row.z, z)
         stage = jnp.where(full, _WHOLE, row.stage)
         return _Row(stage, z, row.c, row.violation, row.steps + steps, row.rooms | {kind: room})
@@ -135,15 +138,20 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
     return end.rooms, Solution(end.z, residual, end.steps.astype(jnp.int32), converged)
 
 
-def _suits_a_batch(engine: Engine, b: Vector) -> Bool[Array, ""]:
-    """Whether the support looks large and well conditioned, so that few conjugate steps do."""
-    d, p = engine.problem.dictionary.shape
+def _budget(engine: Engine, b: Vector) -> Index:
+    """How many pivots on all atoms to try before conjugate steps.
+
+    Few, if the support looks large and well conditioned. A sparse signal at a small λ looks so
+    too, and those few settle it.
+    """
+    (d, p), most = engine.problem.dictionary.shape, _most_pivots(engine.problem)
+    few = 2 * math.isqrt(min(p, 2 * d)) + 4
     above = kernels.count(engine.problem.magnitude(b) > engine.problem.lam).astype(b.dtype)
     # The more the atoms overlap, the fewer of those above the threshold stay.
     support = above / (1 + 1.5 * above * engine.crowding.mean)
     # Close neighbours, such as shifts of one pulse, slow the steps however small the mean is.
-    pays = support * (1 - engine.crowding.largest**2) > 4 * math.isqrt(min(p, 2 * d)) + 8
-    return pays | (support > _most_pivots(engine.problem))
+    easy = support * (1 - engine.crowding.largest**2) > 2 * few
+    return jnp.where(easy | (support > most), jnp.uint32(few), jnp.uint32(most))
 
 
 def _correlations(support: Atoms, b: Vector, z: Vector) -> Vector:

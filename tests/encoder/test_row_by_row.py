@@ -70,6 +70,15 @@ def test_pivots_settle_atoms_that_overlap_only_their_neighbours():
     assert kkt_residual(pulses, x, 0.02, found.code).max() <= 1e-5
 
 
+def test_pivots_settle_a_sparse_signal_though_most_atoms_pass_the_threshold():
+    rng = np.random.default_rng(0)
+    dictionary = unit_columns(rng, 300, 400)
+    x = unit_rows(rng, 6, 10) @ dictionary[:, :10].T
+    assert (np.abs(x @ dictionary) > 0.01).mean() > 0.8
+    found = kernel_alone(*pose(dictionary, x, 0.01, 0, False))
+    assert kkt_residual(dictionary, x, 0.01, found.code).max() <= 1e-5
+
+
 def test_a_problem_with_no_minimum_ends_unconverged():
     dictionary = unit_columns(np.random.default_rng(0), 3, 8)
     problem, _ = pose(dictionary, np.zeros(3), 0.1, 0, False)
