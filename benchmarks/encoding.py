@@ -1,6 +1,7 @@
 """The suites that time the encoder."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import jsc
 from benchmarks import fresh, measure, peers
 from benchmarks.accuracy import TOLERANCE, dense, kkt_residual
 from benchmarks.measure import Row, compiled, plain, race, timed
+from benchmarks.structured import structured
 from benchmarks.workloads import Workload, Workloads
 
 _PILOT = 16
@@ -55,7 +57,7 @@ def gpu(workloads: Workloads) -> Iterator[Row]:
 
 def others(workloads: Workloads) -> Iterator[Row]:
     """Dictionaries and values of λ outside the five workloads."""
-    for workload in workloads.others():
+    for workload in itertools.chain(workloads.others(), structured(workloads)):
         d, p = workload.dictionary.shape
         name = f"{workload.name}, {d} × {p}, λ = {workload.lam:.3g}"
         yield from _beside_spams(workload._replace(name=name), budget=0.2)

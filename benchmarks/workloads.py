@@ -107,22 +107,21 @@ class Workloads:
                 for lam in workload.lam / 4, workload.lam * 2:
                     yield workload.first(n)._replace(lam=lam)
         x = _signals(rng.normal(size=(n, 128)))
-        yield Workload("Gaussian", _unit(rng.normal(size=(128, 512))), x, 0.1)
-        yield Workload("uniform, positive", _unit(rng.random((128, 200))), x, 0.02)
+        yield Workload("Gaussian", unit_atoms(rng.normal(size=(128, 512))), x, 0.1)
+        yield Workload("uniform, positive", unit_atoms(rng.random((128, 200))), x, 0.02)
         cosines = fft.dct(np.eye(16), axis=1)[:8]
-        yield Workload("cosines", _unit(np.kron(cosines, cosines)), self.patches[1][:n], 0.05)
+        yield Workload("cosines", unit_atoms(np.kron(cosines, cosines)), self.patches[1][:n], 0.05)
         colour = self._patches(load_sample_images().images, 16, 6000)
         for name, train, x, atoms, lam in (
             ("large MNIST", self.mnist.x_train[:10_000], self.mnist.x_test, 2048, 0.1),
             ("colour patches", colour[2000:], colour, 1024, 0.05),
         ):
             yield Workload(name, np.asarray(self._learn(name, train, atoms, lam)), x[:n], lam)
-        # No setting of the solver was chosen on these three.
         x, images = self.mnist.x_test[:n], self.mnist.x_train[:600]
-        yield Workload("images as atoms", _unit(np.asarray(images).T), x, 0.07)
-        yield Workload("tall Gaussian", _unit(rng.normal(size=(784, 300))), x, 0.03)
+        yield Workload("images as atoms", unit_atoms(np.asarray(images).T), x, 0.07)
+        yield Workload("tall Gaussian", unit_atoms(rng.normal(size=(784, 300))), x, 0.03)
         bases = np.hstack([np.eye(192), fft.dct(np.eye(192), axis=1)])
-        yield Workload("spikes and cosines", _unit(bases), _signals(x[:, 296:488]), 0.06)
+        yield Workload("spikes and cosines", unit_atoms(bases), _signals(x[:, 296:488]), 0.06)
 
     def _patches(self, photos: list[np.ndarray], side: int, each: int) -> np.ndarray:
         found = [
@@ -193,5 +192,6 @@ def _signals(images: np.ndarray) -> np.ndarray:
     return np.asarray(jsc.normalize(images)[0])
 
 
-def _unit(dictionary: np.ndarray) -> np.ndarray:
+def unit_atoms(dictionary: np.ndarray) -> np.ndarray:
+    """With columns of unit length, in float32."""
     return (dictionary / np.linalg.norm(dictionary, axis=0)).astype(np.float32)
