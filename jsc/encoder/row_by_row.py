@@ -64,7 +64,7 @@ def solve(
 ) -> Solution:
     """Bring each violation under ``tol``, except in rows that steps on a batch suit better.
 
-    ``guess`` estimates ``c + diag(G)·z`` at the solution.
+    ``guess`` estimates ``c + diag(G)·z`` at the solution, and chooses the first working set.
     """
     (d, p), size = engine.problem.dictionary.shape, width(engine.problem)
     shapes = {_WHOLE: (min(4 * min(d, p) + 8, _most_pivots(engine.problem)), p)}
@@ -93,13 +93,13 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
         return row._replace(z=engine.threshold(row.z, row.c))
 
     def pivot(kind: int, inside: Array | None, row: _Row) -> _Row:
-        """If the pivots run out, a code from before is likely the better one."""
+        """If the pivots run out, a warm start is likely the better code."""
         among = atoms if inside is None else atoms.among(inside, size).gathered()
         space = len(row.rooms[kind].inverses)
         most = jnp.minimum(budget, space) if kind == _WHOLE else space
         room, z, steps = pivoting.lasso(among, row.rooms[kind], b, aim, most)
         full = steps == most
-        z = jnp.where(full & (init is not None or guess is not None), row.z, z)
+        z = jnp.where(full & (init is not None), row.z, z)
         stage = jnp.where(full, _WHOLE, row.stage)
         return _Row(stage, z, row.c, row.violation, row.steps + steps, row.rooms | {kind: room})
 
@@ -122,10 +122,8 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
         steps = row.steps + ((row.stage == _THRESHOLD) & (support.length > 0))
         return _Row(jnp.where(crowded, _END, stage), row.z, c, violation, steps, row.rooms)
 
-    z, c, stage = jnp.zeros_like(b), b, jnp.where(orthogonal, _THRESHOLD, pivots)
-    if guess is not None:
-        z = jnp.where(orthogonal | ~(aim < jnp.inf), z, engine.threshold(z, guess))
-        c = guess - diagonal * z
+    z, c = jnp.zeros_like(b), b if guess is None else guess
+    stage = jnp.where(orthogonal, _THRESHOLD, pivots)
     if init is not None:
         z, stage = init, jnp.int32(_TEST)
     end = lax.while_loop(
