@@ -55,8 +55,17 @@ class Crowding(NamedTuple):
 def gram_matrix(dictionary: Float[Array, "d p"]) -> Float[Array, "p p"]:
     """``DᵀD``, whose derivative takes one product instead of two."""
     # If a jitted function closes over the dictionary, XLA would spend minutes folding this.
-    dictionary = lax.optimization_barrier(dictionary)
-    return matmul(dictionary.T, dictionary)
+    dictionary, (d, p) = lax.optimization_barrier(dictionary), dictionary.shape
+    if d < 256 or not 512 <= p <= 4 * d or jax.default_backend() != "cpu":
+        return matmul(dictionary.T, dictionary)
+    # Four strips cover the upper triangle with 5/8 of the work, which repays copying them.
+    size = -(-p // 4)
+    strips = (
+        jnp.pad(matmul(dictionary[:, i : i + size].T, dictionary[:, i:]), ((0, 0), (i, 0)))
+        for i in range(0, p, size)
+    )
+    upper = jnp.concatenate(list(strips))
+    return jnp.where(jnp.tri(p, dtype=bool), upper.T, upper)
 
 
 @gram_matrix.defjvp

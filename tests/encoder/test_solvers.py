@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jsc
+from jsc.encoder.problem import gram_matrix
 from tests.problems import kkt_residual, unit_columns, unit_rows
 
 RNG = np.random.default_rng(0)
@@ -159,3 +160,9 @@ def test_looser_tolerance_stops_sooner(without_kernels):
 def test_invalid_settings_are_named(name, value):
     with pytest.raises(ValueError, match=name):
         jsc.FISTA(**{name: value})
+
+
+def test_a_gram_matrix_formed_in_strips_is_whole():
+    dictionary = unit_columns(np.random.default_rng(0), 256, 517)
+    expected = dictionary.T.astype(float) @ dictionary
+    assert_allclose(jax.jit(gram_matrix)(dictionary), expected, atol=2e-6)
