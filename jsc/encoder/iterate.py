@@ -90,7 +90,7 @@ def solve_chunk(
 
 
 def _tolerance(solver: Solver, engine: Engine, size: Float[Array, " n"]) -> Float[Array, " n"]:
-    valid = jnp.isfinite(size) & jnp.isfinite(engine.unit).all()
+    valid = jnp.isfinite(size) & jnp.isfinite(engine.unit[0])  # all are NaN, or none
     return jnp.where(valid, solver.tolerance(size.dtype) * size, jnp.nan)
 
 

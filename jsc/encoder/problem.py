@@ -180,7 +180,7 @@ class Problem:
     def is_valid(self) -> Bool[Array, ""]:
         """The traced counterpart of `check`."""
         penalty = (jnp.isfinite(self.lam) & (self.lam > 0)).all() & (self.l2 >= 0)
-        return penalty & jnp.isfinite(self.l2) & jnp.isfinite(self.atom_norms()).all()
+        return penalty & jnp.isfinite(self.l2) & jnp.isfinite(self.atom_norms().sum())
 
     def check(self) -> None:
         """Raise if a concrete part is invalid."""
