@@ -6,6 +6,7 @@ import numpy as np
 from scipy import interpolate, linalg
 
 from benchmarks.workloads import Workload, Workloads, unit_atoms
+from jsc.synthetic import sparse_signals
 
 
 def structured(workloads: Workloads) -> Iterator[Workload]:
@@ -13,9 +14,13 @@ def structured(workloads: Workloads) -> Iterator[Workload]:
     rng, n = np.random.default_rng(workloads.seed), workloads.size(520)
     for name, atoms, source, lams in _problems(rng, workloads.mnist.x_test):
         dictionary = unit_atoms(atoms)
-        x = source[:n] if isinstance(source, np.ndarray) else _mixtures(rng, dictionary, source, n)
+        if isinstance(source, int):
+            noise = 0.05 / len(dictionary) ** 0.5
+            mixed, _ = sparse_signals(workloads.key, dictionary, n, nonzeros=source, noise=noise)
+            source = np.asarray(mixed)
+        x = np.ascontiguousarray(unit_atoms(source[:n].T).T)
         for lam in lams:
-            yield Workload(name, dictionary, np.ascontiguousarray(unit_atoms(x.T).T), lam)
+            yield Workload(name, dictionary, x, lam)
 
 
 def _problems(
@@ -44,10 +49,3 @@ def _problems(
     )
     splines = np.hstack([basis.toarray() for basis in bases])
     yield "B-splines", splines, images[:, 264:520], (0.05, 0.01)
-
-
-def _mixtures(rng: np.random.Generator, dictionary: np.ndarray, k: int, n: int) -> np.ndarray:
-    """Sums of ``k`` atoms, with 5% noise."""
-    d, p = dictionary.shape
-    x = np.stack([dictionary[:, rng.choice(p, k, False)] @ rng.normal(size=k) for _ in range(n)])
-    return unit_atoms(x.T).T + 0.05 / d**0.5 * rng.normal(size=(n, d))

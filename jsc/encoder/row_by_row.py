@@ -85,8 +85,8 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
     problem, p, size, aim = engine.problem, len(b), width(engine.problem), AIM * tol
     atoms = Atoms(problem, engine.unit, diagonal)
     pivots, budget = jnp.int32(min(rooms)), _budget(engine, b)
-    # Conjugate steps gain from a warm start, and pivots do not.
     capacity = jnp.maximum(budget, size * (_NARROW in rooms))
+    # Conjugate steps gain from a warm start, and pivots do not.
     largest = (capacity if init is None else jnp.minimum(budget, _FEW_PIVOTS)) * 3 // 4
 
     def threshold(row: _Row) -> _Row:
