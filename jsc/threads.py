@@ -23,8 +23,11 @@ _MOST_ROWS = 512  # at once on one core, whose own cache is smaller than the one
 _OPTIONS = {
     "xla_cpu_prefer_vector_width": 512,  # XLA keeps to 256 bits otherwise
     "xla_cpu_parallel_codegen_split_count": hardware.cores(),  # more parts take longer to compile
+    # It would wrap each loop of a kernel in two more functions, which LLVM optimises over again.
+    "xla_disable_hlo_passes": "small-while-loop-hoisting",
 }
 _pool = functools.cache(ThreadPoolExecutor)
+_compiled: set[Hashable] = set()
 _probe = jax.jit(lambda: 0)
 
 
@@ -45,23 +48,30 @@ def count(args: PyTree, n: int, chunk: int) -> int:
 def map_rows(
     function: Callable[[Any, Any, Any], Any],
     settings: Hashable,
-    shared: PyTree,
+    prepare: Any,
     data: PyTree,
     batch: tuple[int, ...],
     chunk: int,
     threads: int,
 ) -> PyTree:
-    """``function(settings, shared, rows)`` for ``data`` with leading axes ``batch``, in chunks."""
+    """``function(settings, prepare(), rows)`` for ``data`` with leading axes ``batch``, in chunks.
+
+    ``prepare`` is a `functools.partial` of a jitted function.
+    """
     n, x64 = math.prod(batch), jax.enable_x64.value
     data = jax.tree.map(lambda a: rows.flatten(np.asarray(a), batch), data)
     size = math.ceil(n / (threads * math.ceil(n / (threads * chunk * _CHUNKS_PER_LAUNCH))))
+    fixed, pool = (function, settings, min(chunk, _MOST_ROWS)), _pool(hardware.cores_each())
     results: dict[int, np.ndarray] = {}
+
+    def compile_ahead(shared: PyTree) -> None:
+        with jax.enable_x64(x64):
+            _run.lower(*fixed, shared, rows.take(data, slice(size))).compile()
 
     def launch(first: int) -> Any:
         start = min(first, n - size)  # the last part overlaps, so there is one shape to compile
         with jax.enable_x64(x64):
-            part = rows.take(data, slice(start, start + size))
-            part = _run(function, settings, min(chunk, _MOST_ROWS), shared, part)
+            part = _run(*fixed, shared, rows.take(data, slice(start, start + size)))
         leaves, tree = jax.tree.flatten(part)
         for i, leaf in enumerate(map(np.asarray, leaves)):
             if i not in results:  # two threads may both get here
@@ -69,13 +79,25 @@ def map_rows(
             results[i][first : start + size] = leaf[first - start :]
         return tree
 
-    *_, tree = _pool(hardware.cores_each()).map(launch, range(0, n, size))
+    # Much of a compilation runs on one core, so a first call compiles both programs at once.
+    if (key := (fixed, x64, size, _signature((prepare.args, data)))) in _compiled:
+        shared = prepare()
+    else:
+        ahead = pool.submit(compile_ahead, prepare.func.eval_shape(*prepare.args))
+        shared, _ = prepare(), ahead.result()
+        _compiled.add(key)
+    *_, tree = pool.map(launch, range(0, n, size))
     return jax.device_put(rows.unflatten(tree.unflatten(results.values()), batch))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), compiler_options=_OPTIONS)
 def _run(function: Callable, settings: Hashable, chunk: int, shared: PyTree, data: PyTree) -> Any:
     return rows.in_chunks(functools.partial(function, settings), shared, data, chunk)
+
+
+def _signature(tree: PyTree) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *((a.shape, a.dtype) if hasattr(a, "shape") else a for a in leaves)
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

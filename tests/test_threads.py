@@ -42,6 +42,13 @@ def test_a_second_call_compiles_nothing_and_leaves_the_first_result_alone(split,
     np.testing.assert_array_equal(first, kept)
 
 
+def test_a_first_call_compiles_each_program_once(split, caplog):
+    with caplog.at_level("DEBUG", "jax"):
+        jsc.encode(MODEL.dictionary[:, :5], X, 0.1)
+    finished = [message for message in caplog.messages if "Finished XLA compilation" in message]
+    assert [sum(name in message for message in finished) for name in ("share", "_run")] == [1, 1]
+
+
 def test_errors_name_the_row_of_the_whole_batch(split):
     x = X.reshape(-1, 7).copy()
     x[900] = np.nan

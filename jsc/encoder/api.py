@@ -100,10 +100,9 @@ def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None =
     enough = min(chunk, 256) if problem.dictionary.size * problem.atoms >= 2**26 else chunk
     if (count := threads.count((problem, x, init), math.prod(batch), enough)) == 1:
         return _solutions(solver, problem, x, init)
-    shared = _share(
-        solver, problem, math.prod(batch), iterate.sample(rows.flatten(np.asarray(x), batch), init)
-    )
-    return threads.map_rows(iterate.solve_chunk, solver, shared, (x, init), batch, chunk, count)
+    sample = iterate.sample(rows.flatten(np.asarray(x), batch), init)
+    share = functools.partial(_share, solver, problem, math.prod(batch), sample)
+    return threads.map_rows(iterate.solve_chunk, solver, share, (x, init), batch, chunk, count)
 
 
 _share = jax.jit(iterate.share, static_argnums=(0, 2))
