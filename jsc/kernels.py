@@ -10,6 +10,7 @@ and copies no large array, and in each loop the reads of arrays over 256 KB depe
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped, UInt
 Index = UInt[Array, ""]
 Vector = Float[Array, " k"]
 _LANES = 32  # XLA rewrites a longer reduction into a form that it does not vectorise
+_FOLDS = 8  # lines in each stage of a reduction; more take longer to compile
 _GROUP = 4  # terms in each pass over a sum
 _LINES = 7  # the same for an inner product
 
@@ -120,16 +122,20 @@ def put(array: Shaped[Array, "..."], index: Index | tuple[Index, ...], value: Ar
 
 
 def combine(
-    start: Vector, terms: Index | int, term: Callable[[Index], tuple[Array, Vector]]
+    start: Vector,
+    terms: Index | int,
+    term: Callable[[Index], tuple[Array, Vector]],
+    times: Callable[[Array, Vector], Vector] = operator.mul,
+    group: int = _GROUP,
 ) -> Vector:
     """``start − Σ weight·vector`` over the first ``terms`` of the pairs ``term(i)``."""
 
     def subtract(state: tuple[Index, Vector]) -> tuple[Index, Vector]:
         first, total = state
-        for i in range(_GROUP):
+        for i in range(group):
             weight, vector = term(jnp.minimum(first + i, terms - 1))
-            total -= jnp.where(first + i < terms, weight, 0) * vector
-        return first + _GROUP, total
+            total -= times(jnp.where(first + i < terms, weight, 0), vector)
+        return first + group, total
 
     return lax.while_loop(lambda state: state[0] < terms, subtract, (jnp.uint32(0), start))[1]
 
@@ -150,7 +156,7 @@ def project(weight: Callable[[Index], Array], matrix: Float[Array, "d k"]) -> Ve
 def _reduce(function: Callable, pair: Callable, a: Shaped[Array, " k"]) -> Array:
     if len(a) <= _LANES or not available():
         return function(a)
-    lines = min(len(a) // _LANES, _LANES)
+    lines = min(len(a) // _LANES, _FOLDS)
     whole = len(a) // (lines * _LANES) * lines * _LANES
     folded = lax.optimization_barrier(function(a[:whole].reshape(lines, -1), 0))
     result = _reduce(function, pair, folded)

@@ -11,6 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jsc
 from jsc import kernels
 from jsc.certificates import api, rounding, screening
+from jsc.encoder import iterate, shortlist
+from jsc.encoder.problem import pose
+from jsc.encoder.stepping import Tolerance
 from jsc.model import pose_model
 from tests.problems import kkt_residual, random_model, unit_columns, unit_rows
 
@@ -88,6 +91,18 @@ def test_xla_launches_nothing_for_single_rows(d, p, n, tmp_path):
     dictionary, x = np.linalg.qr(dictionary)[0] if d > p else dictionary, unit_rows(rng, n, d)
     gradient = jax.grad(lambda d, x: jsc.encode(d, x, 0.25).sum())
     assert most_launches(tmp_path, gradient, dictionary, x) < n / 4
+
+
+def test_xla_launches_nothing_for_single_sparse_signals(tmp_path, with_instructions):
+    def solve(problem, x):
+        engine = iterate.build(jsc.ActiveSetCG(), problem, len(x))
+        return shortlist.solve(engine, shortlist.tables(engine, True, x), x, Tolerance(1e-5))
+
+    rng = np.random.default_rng(0)
+    x = unit_rows(rng, 200, 784) * (rng.random((200, 784)) < 0.2)
+    with with_instructions():
+        posed = pose(unit_columns(rng, 784, 256), x, 0.04, 0, False)
+        assert most_launches(tmp_path, solve, *posed) < 200
 
 
 def test_xla_launches_nothing_for_single_witnesses(tmp_path):

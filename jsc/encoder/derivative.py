@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from jsc import rows
+from jsc import hardware, rows
 from jsc.encoder import iterate
 from jsc.encoder.problem import Problem, gram_matrix, matmul
 from jsc.encoder.solvers import Batch, Solver
@@ -36,7 +36,7 @@ def differentiable_solve(
         (x, init),
         iterate.chunk_rows(problem),
         lambda problem, data: iterate.share(
-            solver, problem, rows.count(data), iterate.sample(*data)
+            solver, problem, rows.count(data), hardware.cores_each(), iterate.sample(*data)
         ),
     )
 

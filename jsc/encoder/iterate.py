@@ -8,11 +8,11 @@ from jax import lax
 from jaxtyping import Array, Float, UInt
 
 from jsc import kernels, rows
-from jsc.encoder import head_start, row_by_row, shortlist, sieve, stepping, together
+from jsc.encoder import head_start, row_by_row, shortlist, stepping, together
 from jsc.encoder.problem import Problem, norm
 from jsc.encoder.shortlist import Tables
 from jsc.encoder.solvers import Batch, Engine, Solver
-from jsc.encoder.stepping import Goal, Solution, State
+from jsc.encoder.stepping import Goal, Solution, State, Tolerance
 
 _STEPS_FOR_PIVOTS = 50  # a smaller budget goes further on steps that move all atoms at once
 _ATOMS_FOR_GUESS = 512  # on fewer, pivots cost less than a head start saves
@@ -38,11 +38,14 @@ def build(solver: Solver, problem: Problem, signals: int, cold: bool = True) -> 
 
 
 def share(
-    solver: Solver, problem: Problem, signals: int, sample: Float[Array, "m d"] | None
+    solver: Solver, problem: Problem, signals: int, cores: int, sample: Float[Array, "m d"] | None
 ) -> tuple[Engine, Tables | None]:
-    """`build`, and the tables for shortlists. Only cold signals come with a ``sample``."""
+    """`build`, and the tables for shortlists, for chunks that have so many ``cores`` each.
+
+    Only cold signals come with a ``sample``.
+    """
     engine = build(solver, problem, signals, sample is not None)
-    sifts = signals >= _SIGNALS_FOR_SIEVE and _pivots(solver) and shortlist.suits(problem)
+    sifts = signals >= _SIGNALS_FOR_SIEVE and _pivots(solver) and shortlist.suits(problem, cores)
     if sample is None or not sifts or (orthogonal := solver.opens_by_thresholding(engine)) is None:
         return engine, None
     return engine, shortlist.tables(engine, orthogonal, sample)
@@ -62,7 +65,7 @@ def solve_signals(
     solver: Solver, engine: Engine, x: Float[Array, "n d"], init: Batch | None = None
 ) -> Solution:
     """`solve` to the solver's own tolerance. Invalid input gives NaN, and never converges."""
-    tol = _tolerance(solver, engine, norm(x))
+    tol = _tolerance(solver, engine).at(norm(x))
     return _masked(solve(solver, engine, engine.problem.correlate(x), tol, init), tol)
 
 
@@ -75,12 +78,10 @@ def solve_chunk(
         return solve_signals(solver, engine, x, init)
 
     def on_shortlists() -> tuple[Solution, Array]:
-        rounded = sieve.rounded(x)
-        tol = _tolerance(solver, engine, rounded.size)
-        return shortlist.solve(engine, tables, x, tables.sieve.candidates(rounded, tol), tol), tol
+        return shortlist.solve(engine, tables, x, _tolerance(solver, engine))
 
     def by_pivots() -> tuple[Solution, Array]:
-        tol = _tolerance(solver, engine, norm(x))
+        tol = _tolerance(solver, engine).at(norm(x))
         return _by_pivots(solver, engine, Goal(engine.problem.correlate(x), tol), None), tol
 
     # The branches share the last steps, which take long to compile.
@@ -89,9 +90,9 @@ def solve_chunk(
     return _masked(found, tol)
 
 
-def _tolerance(solver: Solver, engine: Engine, size: Float[Array, " n"]) -> Float[Array, " n"]:
-    valid = jnp.isfinite(size) & jnp.isfinite(engine.unit[0])  # all are NaN, or none
-    return jnp.where(valid, solver.tolerance(size.dtype) * size, jnp.nan)
+def _tolerance(solver: Solver, engine: Engine) -> Tolerance:
+    unit = engine.unit[0]  # all are NaN, or none
+    return Tolerance(jnp.where(jnp.isnan(unit), unit, solver.tolerance(unit.dtype)))
 
 
 def _masked(found: Solution, tol: Float[Array, " n"]) -> Solution:

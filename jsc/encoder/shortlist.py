@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, UInt
 
-from jsc import hardware, kernels
+from jsc import kernels
+from jsc.encoder import estimates
 from jsc.encoder.problem import Problem
 from jsc.encoder.row_by_row import AIM
-from jsc.encoder.sieve import MAX_DIMENSIONS, Sieve
+from jsc.encoder.sieve import Sieve
 from jsc.encoder.solvers import Engine
-from jsc.encoder.stepping import Solution, headroom
+from jsc.encoder.stepping import Solution, Tolerance, headroom
 from jsc.kernels import Index, Vector, at, put
 
 WIDTH = 32
@@ -33,13 +34,13 @@ class Tables(NamedTuple):
     pays: Bool[Array, ""]
 
 
-def suits(problem: Problem) -> bool:
-    """Whether ``Dᵀx`` costs enough to be worth avoiding.
+def suits(problem: Problem, cores: int) -> bool:
+    """Whether ``Dᵀx`` costs enough to be worth avoiding, where so many ``cores`` would share it.
 
     A dictionary with more atoms already takes long to compile for, because of the head start.
     """
     d, p = problem.dictionary.shape
-    return hardware.multiplies_fast("int8") and 128 <= p < 512 and 256 <= d <= MAX_DIMENSIONS
+    return 128 <= p < 512 and d >= 256 and estimates.kind().suits(d, cores)
 
 
 def tables(engine: Engine, orthogonal: Bool[Array, ""], sample: Float[Array, "n d"]) -> Tables:
@@ -52,19 +53,25 @@ def tables(engine: Engine, orthogonal: Bool[Array, ""], sample: Float[Array, "n 
 
 
 def solve(
-    engine: Engine,
-    tables: Tables,
-    x: Float[Array, "n d"],
-    chosen: Bool[Array, "n p"],
-    tol: Float[Array, " n"],
-) -> Solution:
-    """Solve on the ``chosen`` atoms. A row with too many is left at zero, and not converged."""
+    engine: Engine, tables: Tables, x: Float[Array, "n d"], tolerance: Tolerance
+) -> tuple[Solution, Float[Array, " n"]]:
+    """Solve on the atoms that the sieve leaves, and give each row's absolute tolerance.
+
+    A row with too many is left at zero, and not converged.
+    """
+    sifted = None if tables.sieve.atoms.by_row else _sift(tables.sieve, x, tolerance)
     return kernels.map_rows(
         _solve_row,
-        (engine, tables.atoms, tables.spill),
+        (engine, tables, tolerance),
         lambda: jnp.zeros((WIDTH, WIDTH), x.dtype),
-        (x, chosen, tol),
+        (x, sifted),
     )
+
+
+def _sift(sieve: Sieve, x: Float[Array, "*n d"], tolerance: Tolerance) -> tuple[Array, Array]:
+    estimate = sieve.atoms.estimate(x)
+    tol = tolerance.at(estimate.size)
+    return lax.optimization_barrier(sieve.candidates(estimate, tol)), tol
 
 
 class _Short(NamedTuple):
@@ -76,8 +83,9 @@ class _Short(NamedTuple):
     lam: Float[Array, "*w"]
 
 
-def _solve_row(shared: tuple, room: Float[Array, "w w"], data: tuple) -> tuple[Array, Solution]:
-    (engine, atoms, spill), (x, chosen, tol) = shared, data
+def _solve_row(shared: tuple, room: Float[Array, "w w"], data: tuple) -> tuple[Array, tuple]:
+    (engine, (sieve, atoms, spill, _), tolerance), (x, sifted) = shared, data
+    chosen, tol = sifted or _sift(sieve, x, tolerance)
     listed, length = kernels.listed(chosen, WIDTH)
     fits = length <= WIDTH
     length *= fits
@@ -100,7 +108,7 @@ def _solve_row(shared: tuple, room: Float[Array, "w w"], data: tuple) -> tuple[A
     residual = kernels.largest(jnp.where(unit > 0, problem.descent(w, y - w), 0))
     norm = kernels.norm(w * unit)
     converged = fits & (violation <= headroom(norm, tol))
-    return spill, Solution(z, residual, steps * (norm > 0), converged)
+    return spill, (Solution(z, residual, steps * (norm > 0), converged), tol)
 
 
 def _gather(

@@ -37,6 +37,16 @@ class State(NamedTuple):
     steps: Int[Array, " n"]
 
 
+class Tolerance(NamedTuple):
+    """The violation allowed, as a share of a signal's norm. It is NaN for an invalid problem."""
+
+    share: Float[Array, ""]
+
+    def at(self, size: Float[Array, "*n"]) -> Float[Array, "*n"]:
+        """For signals of this norm. It is NaN for invalid ones."""
+        return jnp.where(jnp.isfinite(size), self.share * size, jnp.nan)
+
+
 class Goal(NamedTuple):
     """Each row's linear term and absolute tolerance."""
 

@@ -7,35 +7,79 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jsc
+from jsc import hardware, kernels
 from jsc.encoder import iterate, shortlist, sieve
 from jsc.encoder.problem import pose
+from jsc.encoder.stepping import Tolerance
 from tests.problems import kkt_residual, unit_columns, unit_rows
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on a CPU only")
 
 
+@pytest.fixture(params=["8 bits", "16 bits"])
+def each_estimate(request, monkeypatch, with_instructions):
+    monkeypatch.setattr(hardware, "cores_each", lambda: 1)
+    with with_instructions(*["AVX512VNNI"] * (request.param == "8 bits")):
+        yield
+
+
 def planted(rng, d, p, n, skew):
-    """Nearly orthogonal unit atoms, and unit signals with a few of them in noise."""
+    """Nearly orthogonal unit atoms, and unit signals with a few of them on a flat background."""
     dictionary = np.linalg.qr(unit_columns(rng, d, p))[0] + skew * unit_columns(rng, d, p)
     dictionary /= np.linalg.norm(dictionary, axis=0)
     x = (rng.normal(size=(n, p)) * (rng.random((n, p)) < 5 / p)) @ dictionary.T
     x += unit_rows(rng, n, d)
+    x *= np.abs(x) > np.quantile(np.abs(x), 0.85, axis=1, keepdims=True)
+    x += 0.02 * rng.normal(size=(n, 1))
     return dictionary, (x / np.linalg.norm(x, axis=1, keepdims=True)).astype("f4")
 
 
 @jax.jit
 def pays(problem, sample):
-    return iterate.share(jsc.ActiveSetCG(), problem, iterate._SIGNALS_FOR_SIEVE, sample)[1].pays
+    shared = iterate.share(jsc.ActiveSetCG(), problem, iterate._SIGNALS_FOR_SIEVE, 1, sample)
+    return shared[1].pays
 
 
 @jax.jit
 def sift(problem, x, tol):
+    def run(shared, data):
+        estimate = shared.atoms.estimate(data[0])
+        return shared.candidates(estimate, data[1]), estimate
+
     shared = sieve.Sieve.of(problem.prepared(), problem.inverse_norms())
-    return shared.candidates(sieve.rounded(x), tol)
+    data = x, jnp.full(len(x), tol)
+    return kernels.each_row(run, shared, data) if shared.atoms.by_row else run(shared, data)
 
 
 def candidates(dictionary, x, lam, tol=0.0):
-    return np.asarray(sift(*pose(dictionary, x, lam, 0, False), np.full(len(x), tol, "f4")))
+    return np.asarray(sift(*pose(dictionary, x, lam, 0, False), tol)[0])
+
+
+def test_sixteen_bits_stay_within_their_bound_and_can_nearly_reach_it(with_instructions):
+    rng, d = np.random.default_rng(0), 400
+    flat = np.r_[0, 0, np.ones(d - 2)]
+    x = rng.normal(size=(60, d)) * (rng.random((60, d)) < np.linspace(0, 1, 60)[:, None])
+    x = np.vstack([x + rng.normal(size=(60, 1)), x, np.eye(d)[:2], flat, -flat, flat + 1e-3])
+    # Some of these atoms round every product with a flat signal the same way.
+    even = np.outer(flat, np.ones(50))
+    even[0] = np.linspace(0, 5, 50)
+    dictionary = np.hstack([even, x[1::4].T, np.eye(d, 2)]) * rng.uniform(0.1, 10, 83)
+    unit = dictionary / np.linalg.norm(dictionary, axis=0)
+    for scale in 2.0**-30, 1, 2.0**30:
+        with with_instructions():
+            b, _, bound = sift(
+                *pose(dictionary.astype("f4"), np.float32(scale * x), 1, 0, False), 0.0
+            )[1]
+        assert 0.9 < (np.abs(b - scale * x @ unit) / bound[:, None]).max() <= 1
+
+
+def test_sixteen_bits_pay_only_on_a_flat_background(with_instructions):
+    rng = np.random.default_rng(0)
+    dictionary, x = planted(rng, 260, 130, 12, 0.03)
+    problem, noise = pose(dictionary, x, 0.2, 0, False)[0], np.float32(unit_rows(rng, 12, 260))
+    with with_instructions():
+        assert pays(problem, x) and not pays(problem, x + 1e-3 * noise)
+        assert shortlist.suits(problem, 1) and not shortlist.suits(problem, 2)
 
 
 def test_rounding_hides_no_atom_above_the_threshold():
@@ -57,7 +101,7 @@ def test_an_atom_that_only_others_push_over_the_threshold_is_kept():
     assert candidates(dictionary, x, 0.25).all()
 
 
-def test_the_sieve_keeps_every_support_and_drops_most_other_atoms():
+def test_the_sieve_keeps_every_support_and_drops_most_other_atoms(each_estimate):
     rng = np.random.default_rng(0)
     for skew, most in (0.01, 6), (0.3, 40):
         dictionary, x = planted(rng, 70, 40, 300, skew)
@@ -70,7 +114,7 @@ def test_the_sieve_keeps_every_support_and_drops_most_other_atoms():
 
 
 @pytest.mark.parametrize(("dtype", "tol", "positive"), [("f4", 1e-5, False), ("f8", 1e-10, True)])
-def test_every_kind_of_row_is_solved_or_refused_on_its_own(dtype, tol, positive):
+def test_every_kind_of_row_is_solved_or_refused_on_its_own(dtype, tol, positive, each_estimate):
     rng = np.random.default_rng(1)
     dictionary, x = planted(rng, 260, 130, iterate._SIGNALS_FOR_SIEVE, 0.03)
     lengths = rng.uniform(0.5, 2, 130) if positive else 1
@@ -94,17 +138,14 @@ def test_every_kind_of_row_is_solved_or_refused_on_its_own(dtype, tol, positive)
             assert (np.abs(found.kkt_residual[valid] - residual) <= 0.1 * allowed).all()
 
 
-def test_shortlists_settle_sparse_codes_with_no_further_steps():
+def test_shortlists_settle_sparse_codes_with_no_further_steps(each_estimate):
     dictionary, x = planted(np.random.default_rng(2), 70, 40, 200, 0.1)
     solver = jsc.ActiveSetCG()
 
     @jax.jit
     def solve(problem, x):
-        engine, tol = iterate.build(solver, problem, len(x)), jnp.full(len(x), 1e-5)
-        tables = shortlist.tables(engine, True, x)
-        return shortlist.solve(
-            engine, tables, x, tables.sieve.candidates(sieve.rounded(x), tol), tol
-        )
+        engine = iterate.build(solver, problem, len(x))
+        return shortlist.solve(engine, shortlist.tables(engine, True, x), x, Tolerance(1e-5))[0]
 
     found = solve(*pose(dictionary, x, 0.3, 0, False))
     assert found.converged.all()
