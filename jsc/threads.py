@@ -49,17 +49,20 @@ def map_rows(
     function: Callable[[Any, Any, Any], Any],
     settings: Hashable,
     prepare: Any,
+    arguments: tuple,
     data: PyTree,
     batch: tuple[int, ...],
     chunk: int,
     threads: int,
 ) -> PyTree:
-    """``function(settings, prepare(), rows)`` for ``data`` with leading axes ``batch``, in chunks.
+    """``function(settings, shared, rows)`` for ``data`` with leading axes ``batch``, in chunks.
 
-    ``prepare`` is a `functools.partial` of a jitted function.
+    ``shared`` is the result of the jitted ``prepare(*arguments)``.
     """
     n, x64 = math.prod(batch), jax.enable_x64.value
     data = jax.tree.map(lambda a: rows.flatten(np.asarray(a), batch), data)
+    # JAX would compile again for arrays that are committed to their device.
+    arguments = jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, arguments)
     size = math.ceil(n / (threads * math.ceil(n / (threads * chunk * _CHUNKS_PER_LAUNCH))))
     fixed, pool = (function, settings, min(chunk, _MOST_ROWS)), _pool(hardware.cores_each())
     results: dict[int, np.ndarray] = {}
@@ -80,11 +83,11 @@ def map_rows(
         return tree
 
     # Much of a compilation runs on one core, so a first call compiles both programs at once.
-    if (key := (fixed, x64, size, _signature((prepare.args, data)))) in _compiled:
-        shared = prepare()
+    if (key := (fixed, x64, size, _signature((arguments, data)))) in _compiled:
+        shared = prepare(*arguments)
     else:
-        ahead = pool.submit(compile_ahead, prepare.func.eval_shape(*prepare.args))
-        shared, _ = prepare(), ahead.result()
+        ahead = pool.submit(compile_ahead, prepare.eval_shape(*arguments))
+        shared, _ = prepare(*arguments), ahead.result()
         _compiled.add(key)
     *_, tree = pool.map(launch, range(0, n, size))
     return jax.device_put(rows.unflatten(tree.unflatten(results.values()), batch))

@@ -48,8 +48,7 @@ def pytest_runtest_setup(item):
     level = int(item.name in LONG_RUNNING) if quick else 3
     flags = f"{FLAGS} --xla_backend_optimization_level={level}"
     flags += f" --xla_llvm_disable_expensive_passes={str(quick).lower()}"
-    passes = "while-loop-invariant-code-motion,small-while-loop-hoisting"
-    flags += f" --xla_disable_hlo_passes={passes * quick}"
+    flags += f" --xla_disable_hlo_passes={'while-loop-invariant-code-motion' * quick}"
     os.environ["XLA_FLAGS"] = flags
 
 

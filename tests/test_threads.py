@@ -44,7 +44,7 @@ def test_a_second_call_compiles_nothing_and_leaves_the_first_result_alone(split,
 
 def test_a_first_call_compiles_each_program_once(split, caplog):
     with caplog.at_level("DEBUG", "jax"):
-        jsc.encode(MODEL.dictionary[:, :5], X, 0.1)
+        jsc.encode(jax.device_put(MODEL.dictionary[:, :5], jax.devices()[0]), X, 0.1)
     finished = [message for message in caplog.messages if "Finished XLA compilation" in message]
     assert [sum(name in message for message in finished) for name in ("share", "_run")] == [1, 1]
 

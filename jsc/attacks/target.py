@@ -227,8 +227,8 @@ def launch(
         result, fine = _over_rows_of_model(attack, settings, chunk, subject, x, key, more)
     else:
         plan, data = (attack, settings, jax.random.key_impl(key)), (x, _keys(key, batch), *more)
-        target = functools.partial(_target, subject, math.prod(batch))
-        result, fine = threads.map_rows(_run, plan, target, data, batch, chunk, count)
+        setup = subject, math.prod(batch)
+        result, fine = threads.map_rows(_run, plan, _target, setup, data, batch, chunk, count)
     encoder.explain_failure(result, fine, subject, x, must_converge=True)
     return result
 

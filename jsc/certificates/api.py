@@ -82,8 +82,10 @@ def certify(
     if (count := threads.count((classifier, x), math.prod(batch), chunk)) == 1:
         result, fine = _certify(settings, classifier, x)
     else:
-        share = functools.partial(_share, settings, classifier, math.prod(batch))
-        result, fine = threads.map_rows(_certify_chunk, settings, share, x, batch, chunk, count)
+        setup = settings, classifier, math.prod(batch)
+        result, fine = threads.map_rows(
+            _certify_chunk, settings, _share, setup, x, batch, chunk, count
+        )
     encoder.explain_failure(result, fine, classifier, x, must_converge=False)
     if method == "paper" and not inputs.is_traced(result):
         _check_unit_atoms(classifier)

@@ -101,8 +101,10 @@ def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None =
     if (count := threads.count((problem, x, init), math.prod(batch), enough)) == 1:
         return _solutions(solver, problem, x, init)
     sample = iterate.sample(rows.flatten(np.asarray(x), batch), init)
-    share = functools.partial(_share, solver, problem, math.prod(batch), 1, sample)
-    return threads.map_rows(iterate.solve_chunk, solver, share, (x, init), batch, chunk, count)
+    setup = solver, problem, math.prod(batch), 1, sample
+    return threads.map_rows(
+        iterate.solve_chunk, solver, _share, setup, (x, init), batch, chunk, count
+    )
 
 
 _share = jax.jit(iterate.share, static_argnums=(0, 2, 3))
