@@ -23,7 +23,6 @@ from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped, UInt
 Index = UInt[Array, ""]
 Vector = Float[Array, " k"]
 _LANES = 32  # XLA rewrites a longer reduction into a form that it does not vectorise
-_FOLDS = 8  # lines in each stage of a reduction; more take longer to compile
 _GROUP = 4  # terms in each pass over a sum
 _LINES = 7  # the same for an inner product
 
@@ -126,16 +125,18 @@ def combine(
     terms: Index | int,
     term: Callable[[Index], tuple[Array, Vector]],
     times: Callable[[Array, Vector], Vector] = operator.mul,
-    group: int = _GROUP,
 ) -> Vector:
-    """``start − Σ weight·vector`` over the first ``terms`` of the pairs ``term(i)``."""
+    """``start − Σ weight·vector`` over the first ``terms`` of the pairs ``term(i)``.
+
+    The product is ``times(weight, vector)``.
+    """
 
     def subtract(state: tuple[Index, Vector]) -> tuple[Index, Vector]:
         first, total = state
-        for i in range(group):
+        for i in range(_GROUP):
             weight, vector = term(jnp.minimum(first + i, terms - 1))
             total -= times(jnp.where(first + i < terms, weight, 0), vector)
-        return first + group, total
+        return first + _GROUP, total
 
     return lax.while_loop(lambda state: state[0] < terms, subtract, (jnp.uint32(0), start))[1]
 
@@ -156,7 +157,7 @@ def project(weight: Callable[[Index], Array], matrix: Float[Array, "d k"]) -> Ve
 def _reduce(function: Callable, pair: Callable, a: Shaped[Array, " k"]) -> Array:
     if len(a) <= _LANES or not available():
         return function(a)
-    lines = min(len(a) // _LANES, _FOLDS)
+    lines = min(len(a) // _LANES, _LANES)
     whole = len(a) // (lines * _LANES) * lines * _LANES
     folded = lax.optimization_barrier(function(a[:whole].reshape(lines, -1), 0))
     result = _reduce(function, pair, folded)

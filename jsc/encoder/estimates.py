@@ -107,7 +107,7 @@ class Sparse(NamedTuple):
 
         # Each term is subtracted, and lacks between zero and one.
         start = jnp.full_like(self.rough[0], -(terms // 2).astype(jnp.int16))
-        total = kernels.combine(start, terms, term, _high_half, group=8)
+        total = kernels.combine(start, terms, term, _high_half)
         b = total * (reach * (2**16 / _ONE**2)) + level * self.sums
         return Estimate(b, size, _error(reach, terms.astype(x.dtype)))
 
