@@ -59,19 +59,27 @@ def solve(
 
     A row with too many is left at zero, and not converged.
     """
-    sifted = None if tables.sieve.atoms.by_row else _sift(tables.sieve, x, tolerance)
-    return kernels.map_rows(
-        _solve_row,
-        (engine, tables, tolerance),
-        lambda: jnp.zeros((WIDTH, WIDTH), x.dtype),
-        (x, sifted),
-    )
+    shared = engine, tables.atoms, tables.spill
+
+    def room() -> Float[Array, "w w"]:
+        return jnp.zeros((WIDTH, WIDTH), x.dtype)
+
+    if tables.sieve.atoms.by_row:
+        return kernels.map_rows(_sift_and_solve_row, (shared, tables.sieve, tolerance), room, x)
+    chosen, tol = _sift(tables.sieve, x, tolerance)
+    return kernels.map_rows(_solve_row, shared, room, (x, chosen, tol)), tol
 
 
 def _sift(sieve: Sieve, x: Float[Array, "*n d"], tolerance: Tolerance) -> tuple[Array, Array]:
     estimate = sieve.atoms.estimate(x)
     tol = tolerance.at(estimate.size)
-    return lax.optimization_barrier(sieve.candidates(estimate, tol)), tol
+    return sieve.candidates(estimate, tol), tol
+
+
+def _sift_and_solve_row(shared: tuple, room: Float[Array, "w w"], x: Vector) -> tuple[Array, tuple]:
+    chosen, tol = _sift(shared[1], x, shared[2])
+    room, solution = _solve_row(shared[0], room, (x, lax.optimization_barrier(chosen), tol))
+    return room, (solution, tol)
 
 
 class _Short(NamedTuple):
@@ -83,9 +91,8 @@ class _Short(NamedTuple):
     lam: Float[Array, "*w"]
 
 
-def _solve_row(shared: tuple, room: Float[Array, "w w"], data: tuple) -> tuple[Array, tuple]:
-    (engine, (sieve, atoms, spill, _), tolerance), (x, sifted) = shared, data
-    chosen, tol = sifted or _sift(sieve, x, tolerance)
+def _solve_row(shared: tuple, room: Float[Array, "w w"], data: tuple) -> tuple[Array, Solution]:
+    (engine, atoms, spill), (x, chosen, tol) = shared, data
     listed, length = kernels.listed(chosen, WIDTH)
     fits = length <= WIDTH
     length *= fits
@@ -108,7 +115,7 @@ def _solve_row(shared: tuple, room: Float[Array, "w w"], data: tuple) -> tuple[A
     residual = kernels.largest(jnp.where(unit > 0, problem.descent(w, y - w), 0))
     norm = kernels.norm(w * unit)
     converged = fits & (violation <= headroom(norm, tol))
-    return spill, (Solution(z, residual, steps * (norm > 0), converged), tol)
+    return spill, Solution(z, residual, steps * (norm > 0), converged)
 
 
 def _gather(
