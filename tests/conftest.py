@@ -48,7 +48,6 @@ def pytest_runtest_setup(item):
     level = int(item.name in LONG_RUNNING) if quick else 3
     flags = f"{FLAGS} --xla_backend_optimization_level={level}"
     flags += f" --xla_llvm_disable_expensive_passes={str(quick).lower()}"
-    flags += f" --xla_disable_hlo_passes={'while-loop-invariant-code-motion' * quick}"
     os.environ["XLA_FLAGS"] = flags
 
 
