@@ -112,7 +112,7 @@ class Sparse(NamedTuple):
         return Estimate(b, size, _error(reach, terms.astype(x.dtype)))
 
     def likely_error(self, x: Float[Array, "n d"], size: Float[Array, " n"]) -> Float[Array, " n"]:
-        """Infinite for a signal with too many terms."""
+        """Infinite if the signals have too many terms on average."""
         level, reach = _level(x, size)
         terms = (x != level[:, None]).sum(-1, x.dtype)
         return jnp.where(terms.mean() <= _MOST_SHARE * x.shape[-1], _error(reach, terms), jnp.inf)

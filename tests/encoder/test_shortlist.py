@@ -17,20 +17,22 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on 
 
 
 @pytest.fixture(params=["8 bits", "16 bits"])
-def each_estimate(request, monkeypatch, with_instructions):
+def flat(request, monkeypatch, with_instructions):
+    """Take each estimate in turn, and say whether its signals need a flat background."""
     monkeypatch.setattr(hardware, "cores_each", lambda: 1)
     with with_instructions(*["AVX512VNNI"] * (request.param == "8 bits")):
-        yield
+        yield request.param == "16 bits"
 
 
-def planted(rng, d, p, n, skew):
-    """Nearly orthogonal unit atoms, and unit signals with a few of them on a flat background."""
+def planted(rng, d, p, n, skew, flat=False):
+    """Nearly orthogonal unit atoms, and unit signals with a few of them in noise."""
     dictionary = np.linalg.qr(unit_columns(rng, d, p))[0] + skew * unit_columns(rng, d, p)
     dictionary /= np.linalg.norm(dictionary, axis=0)
     x = (rng.normal(size=(n, p)) * (rng.random((n, p)) < 5 / p)) @ dictionary.T
     x += unit_rows(rng, n, d)
-    x *= np.abs(x) > np.quantile(np.abs(x), 0.85, axis=1, keepdims=True)
-    x += 0.02 * rng.normal(size=(n, 1))
+    if flat:
+        x *= np.abs(x) > np.quantile(np.abs(x), 0.85, axis=1, keepdims=True)
+        x += 0.02 * rng.normal(size=(n, 1))
     return dictionary, (x / np.linalg.norm(x, axis=1, keepdims=True)).astype("f4")
 
 
@@ -75,7 +77,7 @@ def test_sixteen_bits_stay_within_their_bound_and_can_nearly_reach_it(with_instr
 
 def test_sixteen_bits_pay_only_on_a_flat_background(with_instructions):
     rng = np.random.default_rng(0)
-    dictionary, x = planted(rng, 260, 130, 12, 0.03)
+    dictionary, x = planted(rng, 260, 130, 12, 0.03, flat=True)
     problem, noise = pose(dictionary, x, 0.2, 0, False)[0], np.float32(unit_rows(rng, 12, 260))
     with with_instructions():
         assert pays(problem, x) and not pays(problem, x + 1e-3 * noise)
@@ -101,10 +103,10 @@ def test_an_atom_that_only_others_push_over_the_threshold_is_kept():
     assert candidates(dictionary, x, 0.25).all()
 
 
-def test_the_sieve_keeps_every_support_and_drops_most_other_atoms(each_estimate):
+def test_the_sieve_keeps_every_support_and_drops_most_other_atoms(flat):
     rng = np.random.default_rng(0)
     for skew, most in (0.01, 6), (0.3, 40):
-        dictionary, x = planted(rng, 70, 40, 300, skew)
+        dictionary, x = planted(rng, 70, 40, 300, skew, flat)
         lengths = rng.uniform(0.1, 10, 40).astype("f4")
         dictionary, lam = dictionary * lengths, rng.uniform(0.15, 0.25, 40) * lengths
         kept = candidates(dictionary, x, lam, 1e-5)
@@ -114,9 +116,9 @@ def test_the_sieve_keeps_every_support_and_drops_most_other_atoms(each_estimate)
 
 
 @pytest.mark.parametrize(("dtype", "tol", "positive"), [("f4", 1e-5, False), ("f8", 1e-10, True)])
-def test_every_kind_of_row_is_solved_or_refused_on_its_own(dtype, tol, positive, each_estimate):
+def test_every_kind_of_row_is_solved_or_refused_on_its_own(dtype, tol, positive, flat):
     rng = np.random.default_rng(1)
-    dictionary, x = planted(rng, 260, 130, iterate._SIGNALS_FOR_SIEVE, 0.03)
+    dictionary, x = planted(rng, 260, 130, iterate._SIGNALS_FOR_SIEVE, 0.03, flat)
     lengths = rng.uniform(0.5, 2, 130) if positive else 1
     dictionary, lam, l2 = (dictionary * lengths).astype(dtype), 0.2 * lengths, 0.1 * positive
     x = x.astype(dtype)
@@ -138,8 +140,8 @@ def test_every_kind_of_row_is_solved_or_refused_on_its_own(dtype, tol, positive,
             assert (np.abs(found.kkt_residual[valid] - residual) <= 0.1 * allowed).all()
 
 
-def test_shortlists_settle_sparse_codes_with_no_further_steps(each_estimate):
-    dictionary, x = planted(np.random.default_rng(2), 70, 40, 200, 0.1)
+def test_shortlists_settle_sparse_codes_with_no_further_steps(flat):
+    dictionary, x = planted(np.random.default_rng(2), 70, 40, 200, 0.1, flat)
     solver = jsc.ActiveSetCG()
 
     @jax.jit
