@@ -10,7 +10,6 @@ and copies no large array, and in each loop the reads of arrays over 256 KB depe
 """
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -121,21 +120,15 @@ def put(array: Shaped[Array, "..."], index: Index | tuple[Index, ...], value: Ar
 
 
 def combine(
-    start: Vector,
-    terms: Index | int,
-    term: Callable[[Index], tuple[Array, Vector]],
-    times: Callable[[Array, Vector], Vector] = operator.mul,
+    start: Vector, terms: Index | int, term: Callable[[Index], tuple[Array, Vector]]
 ) -> Vector:
-    """``start − Σ weight·vector`` over the first ``terms`` of the pairs ``term(i)``.
-
-    The product is ``times(weight, vector)``.
-    """
+    """``start − Σ weight·vector`` over the first ``terms`` of the pairs ``term(i)``."""
 
     def subtract(state: tuple[Index, Vector]) -> tuple[Index, Vector]:
         first, total = state
         for i in range(_GROUP):
             weight, vector = term(jnp.minimum(first + i, terms - 1))
-            total -= times(jnp.where(first + i < terms, weight, 0), vector)
+            total -= jnp.where(first + i < terms, weight, 0) * vector
         return first + _GROUP, total
 
     return lax.while_loop(lambda state: state[0] < terms, subtract, (jnp.uint32(0), start))[1]
@@ -204,21 +197,35 @@ def peak(a: Vector) -> tuple[Float[Array, ""], Index]:
     return lax.bitcast_convert_type(best & ~mask, a.dtype), (best & mask).astype(jnp.uint32)
 
 
-def listed(mask: Bool[Array, " k"], size: int) -> tuple[UInt[Array, " size"], Index]:
-    """The indices where ``mask`` holds, in no order, and their number, even if over ``size``."""
-    across = 8 * math.ceil(len(mask) / 256)  # bit j of word i stands for entry i + j·across
+def visit[State](
+    mask: Bool[Array, " k"], function: Callable[[Index, Array, State], State], state: State
+) -> State:
+    """``state = function(i, mask[i], state)`` wherever ``mask`` holds, and at a few other ``i``.
+
+    The loop has no branch to mispredict, so a CPU runs ahead of a slow ``function``.
+    """
+    # Bit j of word i stands for entry i + j·across. The top bit stays free.
+    across = min(8 * math.ceil(len(mask) / 248), len(mask))
     lines, rest = divmod(len(mask), across)
     bits, shifts = mask.astype(jnp.uint32), jnp.arange(lines, dtype=jnp.uint32)[:, None]
     words = (bits[: lines * across].reshape(lines, across) << shifts).sum(0, jnp.uint32)
     words |= jnp.pad(bits[lines * across :] << lines, (0, across - rest))
 
-    def word(i: Index, found: tuple[Array, Index]) -> tuple[Array, Index]:
-        def lowest(state: tuple[Array, Array, Index]) -> tuple[Array, Array, Index]:
-            left, indices, length = state
-            index = i + across * lax.population_count(~left & (left - 1))
-            return left & (left - 1), put(indices, length, index), length + 1
+    def lowest(now: tuple[Index, Array, State]) -> tuple[Index, Array, State]:
+        i, left, state = now
+        line = lax.population_count(~left & (left - 1)) % 32
+        state = function(i + across * line, left != 0, state)
+        left &= left - 1
+        spent = (left - 1) >> 31  # LLVM would turn a comparison into a branch
+        return i + spent, left | at(words, i + 1) & -spent, state
 
-        return lax.while_loop(lambda state: state[0] != 0, lowest, (at(words, i), *found))[1:]
+    return lax.while_loop(lambda now: now[0] < across, lowest, (jnp.uint32(0), words[0], state))[2]
 
-    start = jnp.zeros(size, jnp.uint32), jnp.uint32(0)
-    return lax.fori_loop(jnp.uint32(0), jnp.uint32(len(words)), word, start)
+
+def listed(mask: Bool[Array, " k"], size: int) -> tuple[UInt[Array, " size"], Index]:
+    """The indices where ``mask`` holds, in no order, and their number, even if over ``size``."""
+
+    def add(i: Index, holds: Array, found: tuple[Array, Index]) -> tuple[Array, Index]:
+        return put(*found, jnp.where(holds, i, at(*found))), found[1] + holds
+
+    return visit(mask, add, (jnp.zeros(size, jnp.uint32), jnp.uint32(0)))

@@ -46,6 +46,14 @@ def test_reductions_and_lists_are_numpys(p, dtype):
             assert_allclose([peak[i], row[where[i]]], row.max(), rtol=2 * p * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("p", [5, 248, 249])
+def test_a_list_that_is_just_full_loses_nothing_to_empty_words(p):
+    masks = np.vstack([np.eye(p, dtype=bool), np.zeros(p, bool), np.ones(p, bool)])
+    listed, length = each(lambda mask: kernels.listed(mask, 1), masks)
+    assert_array_equal(listed[:p, 0], np.arange(p))
+    assert_array_equal(length, masks.sum(1))
+
+
 @pytest.mark.parametrize("k", [1, 33, 113, 784, 3001])
 def test_inner_products_are_numpys(k):
     a, b = np.random.default_rng(k).normal(size=(2, 5, k)).astype("f4")

@@ -99,15 +99,14 @@ class Sparse(NamedTuple):
         """For one signal."""
         size = kernels.norm(x)
         level, reach = _level(x, size)
-        listed, terms = kernels.listed(x != level, len(x))
         weights = _in_shorts((level - x) * (_ONE / reach))
 
-        def term(i: Index) -> tuple[Array, Array]:
-            return at(weights, at(listed, i)), at(self.rough, at(listed, i))
+        def subtract(i: Index, counts: Array, now: tuple[Array, Index]) -> tuple[Array, Index]:
+            return now[0] - _high_half(at(weights, i), at(self.rough, i)), now[1] + counts
 
-        # Each term is subtracted, and lacks between zero and one.
-        start = jnp.full_like(self.rough[0], -(terms // 2).astype(jnp.int16))
-        total = kernels.combine(start, terms, term, _high_half)
+        start = jnp.zeros_like(self.rough[0]), jnp.uint32(0)
+        total, terms = kernels.visit(x != level, subtract, start)
+        total -= (terms // 2).astype(jnp.int16)  # each term lacks between zero and one
         b = total * (reach * (2**16 / _ONE**2)) + level * self.sums
         return Estimate(b, size, _error(reach, terms.astype(x.dtype)))
 
