@@ -54,17 +54,20 @@ def map_rows(
     batch: tuple[int, ...],
     chunk: int,
     threads: int,
+    whole: bool = False,
 ) -> PyTree:
     """``function(settings, shared, rows)`` for ``data`` with leading axes ``batch``, in chunks.
 
-    ``shared`` is the result of the jitted ``prepare(*arguments)``.
+    ``shared`` is the result of the jitted ``prepare(*arguments)``. If chunks stay ``whole``, each
+    is one launch, and ``function`` reads it where it lies.
     """
     n, x64 = math.prod(batch), jax.enable_x64.value
     data = jax.tree.map(lambda a: rows.flatten(np.asarray(a), batch), data)
     # JAX would compile again for arrays that are committed to their device.
     arguments = jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, arguments)
-    size = math.ceil(n / (threads * math.ceil(n / (threads * chunk * _CHUNKS_PER_LAUNCH))))
-    fixed, pool = (function, settings, min(chunk, _MOST_ROWS)), _pool(hardware.cores_each())
+    most, piece = (chunk, chunk) if whole else (chunk * _CHUNKS_PER_LAUNCH, min(chunk, _MOST_ROWS))
+    size = math.ceil(n / (threads * math.ceil(n / (threads * most))))
+    fixed, pool = (function, settings, piece), _pool(hardware.cores_each())
     results: dict[int, np.ndarray] = {}
 
     def compile_ahead(shared: PyTree) -> None:

@@ -102,8 +102,9 @@ def solutions(solver: Solver, problem: Problem, x: Signals, init: Codes | None =
         return _solutions(solver, problem, x, init)
     sample = iterate.sample(rows.flatten(np.asarray(x), batch), init)
     setup = solver, problem, math.prod(batch), 1, sample
+    whole = init is None and iterate.streams(solver, problem, math.prod(batch))
     return threads.map_rows(
-        iterate.solve_chunk, solver, _share, setup, (x, init), batch, chunk, count
+        iterate.solve_chunk, solver, _share, setup, (x, init), batch, chunk, count, whole
     )
 
 

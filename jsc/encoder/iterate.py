@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, UInt
 
 from jsc import kernels, rows
-from jsc.encoder import head_start, row_by_row, shortlist, stepping, together
+from jsc.encoder import estimates, head_start, row_by_row, shortlist, stepping, together
 from jsc.encoder.problem import Problem, norm
 from jsc.encoder.shortlist import Tables
 from jsc.encoder.solvers import Batch, Engine, Solver
@@ -45,10 +45,19 @@ def share(
     Only cold signals come with a ``sample``.
     """
     engine = build(solver, problem, signals, sample is not None)
-    sifts = signals >= _SIGNALS_FOR_SIEVE and _pivots(solver) and shortlist.suits(problem, cores)
+    sifts = _sifts(solver, problem, signals, cores)
     if sample is None or not sifts or (orthogonal := solver.opens_by_thresholding(engine)) is None:
         return engine, None
     return engine, shortlist.tables(engine, orthogonal, sample)
+
+
+def _sifts(solver: Solver, problem: Problem, signals: int, cores: int) -> bool:
+    return signals >= _SIGNALS_FOR_SIEVE and _pivots(solver) and shortlist.suits(problem, cores)
+
+
+def streams(solver: Solver, problem: Problem, signals: int) -> bool:
+    """Whether one kernel may do all the work on cold signals, so that small chunks gain nothing."""
+    return _sifts(solver, problem, signals, 1) and estimates.kind() is estimates.Sparse
 
 
 def sample(x: Float[Array, "n d"], init: Batch | None) -> Float[Array, "m d"] | None:
