@@ -19,8 +19,9 @@ FLAGS = os.environ["XLA_FLAGS"] = (
 )
 SLOW = bool(os.environ.get("JSC_SLOW_TESTS"))
 # These study rounding or kernels, so they compile as for users.
-OPTIMIZED = {"kernels", "row_by_row", "soundness"} | ({"shortlist", "solvers"} if SLOW else set())
-LONG_RUNNING = {"test_examples_run[README.md]"}
+OPTIMIZED = {"kernels", "soundness"} | ({"row_by_row", "shortlist", "solvers"} if SLOW else set())
+# The first runs for long. The second checks an attack against radii that are compiled already.
+LEVELS = {"test_examples_run[README.md]": 1, "test_minimal_attack_meets_the_true_radius": 0}
 # These study what is built on the solver. Without the slow tests, they leave its kernels out.
 ABOVE_THE_SOLVER = {
     "attacks",
@@ -44,10 +45,9 @@ def pytest_runtest_setup(item):
     """Unoptimised code compiles up to five times as fast."""
     if item.get_closest_marker("slow") and not SLOW:
         pytest.skip("Compiles for long: set JSC_SLOW_TESTS=1.")
-    quick = item.path.stem.removeprefix("test_") not in OPTIMIZED
-    level = int(item.name in LONG_RUNNING) if quick else 3
+    level = LEVELS.get(item.name, 3 * (item.path.stem.removeprefix("test_") in OPTIMIZED))
     flags = f"{FLAGS} --xla_backend_optimization_level={level}"
-    flags += f" --xla_llvm_disable_expensive_passes={str(quick).lower()}"
+    flags += f" --xla_llvm_disable_expensive_passes={str(level < 3).lower()}"
     os.environ["XLA_FLAGS"] = flags
 
 

@@ -8,7 +8,7 @@ import optax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jsc
-from jsc import rows
+from jsc import kernels, rows
 from jsc.devices import gathered
 from jsc.encoder import derivative, estimates, iterate, shortlist
 from tests.problems import random_model, unit_columns, unit_rows
@@ -31,7 +31,10 @@ RUNS = {
 
 
 def main(path, address=None, process=None):
-    """One process has an explicit mesh, and two share an automatic one."""
+    """One process has an explicit mesh, and two share an automatic one.
+
+    After the gradient, the two take the solver path of accelerators.
+    """
     jax.config.update("jax_num_cpu_devices", 2 if address else 4)
     if address:
         jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
@@ -42,14 +45,16 @@ def main(path, address=None, process=None):
     mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto if address else AxisType.Explicit,))
     split = NamedSharding(mesh, PartitionSpec("rows"))
     x = jax.make_array_from_callback(X.shape, split, lambda index: X[index])
+    program = RUNS["encode"].lower(x).compile().as_text()
+    assert "all-gather" not in program and "all-reduce" not in program
     found = {}
     for name, run in RUNS.items():
         result = run(x)
         assert len(result.sharding.device_set) == 4, name
         assert name in ("fit", "gradient") or not result.is_fully_replicated, name
         found[name] = gathered(result)
-    program = RUNS["encode"].lower(x).compile().as_text()
-    assert "all-gather" not in program and "all-reduce" not in program
+        if address and name == "gradient":
+            kernels.available = lambda: False
     if jax.process_index() == 0:
         np.savez(path, **found)
 

@@ -64,13 +64,13 @@ def on_one_device():
 
 
 def check_workers(path, *commands):
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    if jax.default_backend() != "cpu":
+        pytest.skip("The devices are simulated CPUs: set JAX_PLATFORMS=cpu.")
     root = os.path.dirname(os.path.dirname(__file__))
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.sharded", path, *command],
             cwd=root,
-            env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,

@@ -12,13 +12,12 @@ from tests.problems import random_model, unit_rows
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 MODEL, X = random_model(RNG, 24, 16, 4, 0.2), unit_rows(RNG, 37, 24)
 X[:4] *= np.float32([[0], [0.01], [0.1], [0.2]])  # empty codes, where the gradient is zero
-MODELS = {
-    "coherent": MODEL,
-    "overcomplete, with every penalty": random_model(
-        RNG, 24, 60, 4, RNG.uniform(0.1, 0.3, 60), positive=True, l2=0.01
-    ),
-}
-models = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+PENALISED = random_model(RNG, 24, 60, 4, RNG.uniform(0.1, 0.3, 60), positive=True, l2=0.01)
+models = pytest.mark.parametrize(
+    "model",
+    [MODEL, pytest.param(PENALISED, marks=pytest.mark.slow)],
+    ids=["coherent", "overcomplete, with every penalty"],
+)
 
 
 def check(model, x, y, attack):

@@ -37,6 +37,7 @@ def test_the_scale_of_the_signals_does_not_matter(model):
     np.testing.assert_allclose(jsc.scores(scaled, 256 * X), jsc.scores(model, X), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_training_on_the_certificate_certifies_more(model):
     lam = np.linspace(0.08, 0.12, 30)
     robust = jsc.fit(X, Y, **SETTINGS | {"lam": lam}, radius=0.2, positive=True, l2=0.01)
