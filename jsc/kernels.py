@@ -15,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped, UInt
@@ -193,8 +194,9 @@ def largest(a: Vector) -> Float[Array, ""]:
 def peak(a: Vector) -> tuple[Float[Array, ""], Index]:
     """Nearly the largest entry, if one is positive, and its index, which rides in its last bits."""
     bits, mask = _bits(a), 2 ** (len(a) - 1).bit_length() - 1
-    best = _reduce(jnp.max, jnp.maximum, bits & ~mask | jnp.arange(len(a), dtype=bits.dtype))
-    return lax.bitcast_convert_type(best & ~mask, a.dtype), (best & mask).astype(jnp.uint32)
+    # XLA keeps a table that counts down. One that counts up it rebuilds, an entry at a time.
+    best = _reduce(jnp.max, jnp.maximum, bits & ~mask | mask - np.arange(len(a), dtype=bits.dtype))
+    return lax.bitcast_convert_type(best & ~mask, a.dtype), (~best & mask).astype(jnp.uint32)
 
 
 def visit[State](
