@@ -89,7 +89,7 @@ class Workloads:
         def train() -> jsc.Model:
             dictionary, n = self._learn("unsupervised", x, 256, 0.1), self.size(20_000)
             codes = np.asarray(jsc.encode(dictionary, x[:n], 0.1))
-            logistic = LogisticRegression(C=10, max_iter=500).fit(codes, y[:n])
+            logistic = LogisticRegression(alpha=0.1, max_iter=500).fit(codes, y[:n])
             return jsc.Model(dictionary, logistic.coef_.T, logistic.intercept_, 0.1)
 
         return self._cached("logistic", x, train)

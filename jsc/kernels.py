@@ -9,6 +9,7 @@ From JAX 0.12 on, XLA also gives up on a kernel that it could share among cores.
 and copies no large array, and in each loop the reads of arrays over 256 KB depend on one another.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,6 @@ Index = UInt[Array, ""]
 Vector = Float[Array, " k"]
 _LANES = 32  # XLA rewrites a longer reduction into a form that it does not vectorise
 _GROUP = 4  # terms in each pass over a sum
-_LINES = 7  # the same for an inner product
 
 
 def available() -> bool:
@@ -148,32 +148,31 @@ def project(weight: Callable[[Index], Array], matrix: Float[Array, "d k"]) -> Ve
     return lax.fori_loop(jnp.uint32(0), jnp.uint32(math.ceil(d / size)), subtract, zeros)
 
 
-def _reduce(function: Callable, pair: Callable, a: Shaped[Array, " k"]) -> Array:
-    if len(a) <= _LANES or not available():
-        return function(a)
-    lines = min(len(a) // _LANES, _LANES)
-    whole = len(a) // (lines * _LANES) * lines * _LANES
-    folded = lax.optimization_barrier(function(a[:whole].reshape(lines, -1), 0))
-    result = _reduce(function, pair, folded)
-    return result if whole == len(a) else pair(result, _reduce(function, pair, a[whole:]))
+def _reduce(function: Callable, pair: Callable, most: int, a: Shaped[Array, " k"]) -> Array:
+    """Fold ``a`` over at ``most`` so many lines at a time. More would not be vectorised well."""
+    while len(a) > _LANES and available():
+        across = 16 * math.ceil(len(a) / (16 * most))
+        lines, rest = divmod(len(a), across)
+        folded = function(a[: lines * across].reshape(lines, across), 0)
+        if rest:
+            left = jnp.arange(across) >= across - rest
+            folded = jnp.where(left, pair(folded, a[-across:]), folded)
+        a = lax.optimization_barrier(folded)
+    return function(a, 0)
+
+
+_sum = functools.partial(_reduce, lambda a, axis: a.sum(axis, a.dtype), jnp.add, 7)
+_max = functools.partial(_reduce, jnp.max, jnp.maximum, 8)
 
 
 def count(mask: Bool[Array, " k"]) -> Index:
     """How many entries hold."""
-    return _reduce(lambda a, axis=0: a.sum(axis, a.dtype), jnp.add, mask.astype(jnp.uint32))
+    return _sum(mask.astype(jnp.uint32))
 
 
 def dot(a: Vector, b: Vector) -> Float[Array, ""]:
-    """The inner product. XLA vectorises a sum of floats over fewer lines than `_reduce` takes."""
-    terms = a * b
-    while len(terms) > _LANES and available():
-        across = 16 * math.ceil(len(terms) / (16 * _LINES))
-        lines, rest = divmod(len(terms), across)
-        folded = terms[: lines * across].reshape(lines, across).sum(0)
-        if rest:
-            folded += jnp.where(jnp.arange(across) >= across - rest, terms[-across:], 0)
-        terms = lax.optimization_barrier(folded)
-    return terms.sum()
+    """The inner product."""
+    return _sum(a * b)
 
 
 def norm(a: Vector) -> Float[Array, ""]:
@@ -188,14 +187,14 @@ def _bits(a: Vector) -> Int[Array, " k"]:
 
 def largest(a: Vector) -> Float[Array, ""]:
     """The largest magnitude, or NaN if there is one."""
-    return lax.bitcast_convert_type(_reduce(jnp.max, jnp.maximum, _bits(jnp.abs(a))), a.dtype)
+    return lax.bitcast_convert_type(_max(_bits(jnp.abs(a))), a.dtype)
 
 
 def peak(a: Vector) -> tuple[Float[Array, ""], Index]:
     """Nearly the largest entry, if one is positive, and its index, which rides in its last bits."""
     bits, mask = _bits(a), 2 ** (len(a) - 1).bit_length() - 1
     # XLA keeps a table that counts down. One that counts up it rebuilds, an entry at a time.
-    best = _reduce(jnp.max, jnp.maximum, bits & ~mask | mask - np.arange(len(a), dtype=bits.dtype))
+    best = _max(bits & ~mask | mask - np.arange(len(a), dtype=bits.dtype))
     return lax.bitcast_convert_type(best & ~mask, a.dtype), (~best & mask).astype(jnp.uint32)
 
 

@@ -171,7 +171,9 @@ class Problem:
     def shrink(self, c: Codes, step: Array | float = 1.0) -> Codes:
         """The proximal map of ``step`` times the ℓ1 penalty: soft thresholding."""
         threshold = step * self.lam
-        return c - jnp.clip(c, None if self.positive else -threshold, threshold)
+        # `clip` takes several instructions more, to keep a NaN that the difference keeps anyway.
+        held = jnp.where(c < threshold, c, threshold)
+        return c - (held if self.positive else jnp.where(held > -threshold, held, -threshold))
 
     def descent(self, z: Codes, c: Codes) -> Codes:
         """The steepest descent direction of ``F``. Its largest entry is the KKT residual."""

@@ -12,7 +12,7 @@ from jsc.encoder import pivoting, row_by_row
 from jsc.encoder.problem import Problem, inner
 from jsc.encoder.solvers import Batch
 
-_FEW = 16  # a support this small has a tableau of its own, which is cheaper to fill
+_FEW = 24  # a support this small has a tableau of its own, which is cheaper to fill
 
 
 class System(NamedTuple):
@@ -54,7 +54,7 @@ def _eliminate(
     (problem, unit), size = system, row_by_row.width(system.problem)
     atoms = pivoting.Atoms(problem, unit, unit**-2 + problem.l2)
 
-    widths = (_FEW, size) if size >= 4 * _FEW else (size,)
+    widths = (_FEW, size) if size >= 2 * _FEW else (size,)
 
     def solve_row(atoms: pivoting.Atoms, rooms: dict, row: tuple[Array, Array]) -> tuple:
         listed, length = kernels.listed(row[0], size)
