@@ -11,8 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jsc import hardware
-from jsc.encoder.cholesky import inverse_root
-from jsc.encoder.problem import Problem, matmul
+from jsc.encoder.problem import Problem, inverse_root, matmul
 from jsc.encoder.sketch import sketch
 from jsc.encoder.solvers import Batch, Chain, Engine, Factors, Solver
 

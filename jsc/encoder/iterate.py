@@ -1,6 +1,5 @@
 """A solve from start to finish, for any solver."""
 
-import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from jsc.encoder.solvers import Batch, Engine, Solver
 from jsc.encoder.stepping import Goal, Solution, State, Tolerance
 
 _STEPS_FOR_PIVOTS = 50  # a smaller budget goes further on steps that move all atoms at once
-_ATOMS_FOR_GUESS = 512  # on fewer, pivots cost less than a head start saves
 _SIGNALS_FOR_SIEVE = 4096  # half as many barely repay its tables, and it takes long to compile
 _SAMPLE = 12  # so many signals show whether shortlists are short
 
@@ -30,8 +28,8 @@ def build(solver: Solver, problem: Problem, signals: int, cold: bool = True) -> 
     unit = jnp.where(problem.is_valid(), problem.inverse_norms(), jnp.nan)
     give = 1 / (unit**-2 + problem.l2)
     engine = Engine(problem, unit, give, problem.crowding(), solver.setup(problem, unit))
-    large = problem.atoms >= _ATOMS_FOR_GUESS or not _pivots(solver)
-    if cold and large and solver.takes_shortcuts and head_start.pays(solver, problem, signals):
+    batched = solver.takes_shortcuts and not _pivots(solver)
+    if cold and batched and head_start.pays(solver, problem, signals):
         orthogonal = solver.opens_by_thresholding(engine)
         return engine._replace(factors=head_start.factorize(engine, orthogonal))
     return engine
@@ -135,13 +133,9 @@ def _pivots(solver: Solver) -> bool:
 
 
 def _by_pivots(solver: Solver, engine: Engine, goal: Goal, init: Batch | None) -> Solution:
-    (b, tol), opens, guess = goal, solver.opens_by_thresholding(engine), None
-    if engine.factors:
-        split = functools.partial(head_start.by_splitting, engine, engine.factors)
-        guess = split(b) if opens is None else lax.cond(opens, lambda b: b, split, b)
-    engine = engine._replace(factors=None)
+    opens = solver.opens_by_thresholding(engine)
     init = None if init is None else engine.problem.usable(init)
-    return row_by_row.solve(engine, opens is not None and opens, b, tol, init, guess)
+    return row_by_row.solve(engine, opens is not None and opens, *goal, init)
 
 
 def _finished(

@@ -44,6 +44,12 @@ def off_diagonal(gram: Float[Array, "p p"]) -> Float[Array, "p p"]:
     return jnp.where(jnp.eye(len(gram), dtype=bool), 0, jnp.abs(gram))
 
 
+def inverse_root(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
+    """The lower triangular ``R`` with ``R·A·Rᵀ = I``."""
+    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return lax.linalg.triangular_solve(lax.linalg.cholesky(matrix), eye, left_side=True, lower=True)
+
+
 class Crowding(NamedTuple):
     """The squared cosines between atoms."""
 

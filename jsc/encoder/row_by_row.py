@@ -60,28 +60,23 @@ def solve(
     b: Batch,
     tol: Float[Array, " n"],
     init: Batch | None,
-    guess: Batch | None,
 ) -> Solution:
-    """Bring each violation under ``tol``, except in rows that steps on a batch suit better.
-
-    ``guess`` estimates ``c + diag(G)·z`` at the solution, and chooses the first working set.
-    """
+    """Bring each violation under ``tol``, except in rows that steps on a batch suit better."""
     (d, p), size = engine.problem.dictionary.shape, width(engine.problem)
     shapes = {_WHOLE: (min(4 * min(d, p) + 8, _most_pivots(engine.problem)), p)}
-    guided = init is not None or guess is not None
-    # With no guide, the rounds that find a working set pay only among very many atoms.
-    if (2 if guided else 24) * size <= p:
+    # With no code to choose it, a working set takes more rounds to find.
+    if (4 if init is None else 2) * size <= p:
         shapes[_NARROW] = 2 * size, size
     return kernels.map_rows(
         _solve_row,
         (engine, 1 / engine.give, orthogonal),
         lambda: {stage: pivoting.tableau(*shape, b.dtype) for stage, shape in shapes.items()},
-        (b, tol, init, guess),
+        (b, tol, init),
     )
 
 
 def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[dict, Solution]:
-    (engine, diagonal, orthogonal), (b, tol, init, guess) = shared, data
+    (engine, diagonal, orthogonal), (b, tol, init) = shared, data
     problem, p, size, aim = engine.problem, len(b), width(engine.problem), AIM * tol
     atoms = Atoms(problem, engine.unit, diagonal)
     pivots, budget = jnp.int32(min(rooms)), _budget(engine, b)
@@ -122,14 +117,13 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
         steps = row.steps + ((row.stage == _THRESHOLD) & (support.length > 0))
         return _Row(jnp.where(crowded, _END, stage), row.z, c, violation, steps, row.rooms)
 
-    z, c = jnp.zeros_like(b), b if guess is None else guess
-    stage = jnp.where(orthogonal, _THRESHOLD, pivots)
+    z, stage = jnp.zeros_like(b), jnp.where(orthogonal, _THRESHOLD, pivots)
     if init is not None:
         z, stage = init, jnp.int32(_TEST)
     end = lax.while_loop(
         lambda row: (row.stage < _END) & (row.violation > aim),
         advance,
-        _Row(stage, z, c, jnp.full_like(aim, jnp.inf), jnp.uint32(0), rooms),
+        _Row(stage, z, b, jnp.full_like(aim, jnp.inf), jnp.uint32(0), rooms),
     )
     residual = kernels.largest(problem.descent(end.z, end.c))
     converged = end.violation <= headroom(kernels.norm(end.z / engine.unit), tol)

@@ -37,7 +37,7 @@ class Tables(NamedTuple):
 def suits(problem: Problem, cores: int) -> bool:
     """Whether ``Dᵀx`` costs enough to be worth avoiding, where so many ``cores`` would share it.
 
-    A dictionary with more atoms already takes long to compile for, because of the head start.
+    The tables of more atoms would outgrow a core's cache.
     """
     d, p = problem.dictionary.shape
     return 128 <= p < 512 and d >= 256 and estimates.kind().suits(d, cores)

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jsc.encoder.cholesky import inverse_root
-from jsc.encoder.problem import Problem, matmul
+from jsc.encoder.problem import Problem, inverse_root, matmul
 
 _ENOUGH = 0.92  # of the atoms' squared length
 

@@ -160,8 +160,8 @@ class ActiveSetCG(Solver):
     steps instead, whose number depends on the conditioning of the atoms in use, where FISTA's
     depends on that of the whole dictionary. An atom leaves when it reaches zero, and enters only
     when its violation is near the largest. Every step is an exact line search, so the objective
-    never rises. Large batches may start from a few rough steps of another kind. Takes
-    ``max_steps`` and ``tol``.
+    never rises. Without pivots, large batches may start from a few rough steps of another kind.
+    Takes ``max_steps`` and ``tol``.
     """
 
     takes_shortcuts: ClassVar[bool] = True

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jsc
-from jsc.encoder import cholesky, head_start, iterate
+from jsc.encoder import head_start, iterate
 from jsc.encoder.problem import pose
 from tests.problems import kkt_residual, unit_columns, unit_rows
 
@@ -60,9 +60,7 @@ def test_the_rough_steps_lead_to_the_solution(kind, monkeypatch, without_kernels
 
 @pytest.mark.parametrize("kind", ["orthogonal", "coherent", "overcomplete", "crowded"])
 @pytest.mark.parametrize("factor", [0.0, -0.5, 3.0, 30.0, np.nan])
-def test_a_wrong_head_start_changes_no_result(kind, factor, request):
-    if kind != "crowded":  # on a CPU, only that one is large enough to get a head start
-        request.getfixturevalue("without_kernels")
+def test_a_wrong_head_start_changes_no_result(kind, factor, without_kernels):
     problem, x = posed(kind)
     engine = build(SOLVER, problem, len(x))
     whole, sketched = jax.tree.map(lambda matrix: factor * matrix, engine.factors[:2])
@@ -81,12 +79,3 @@ def test_invalid_empty_and_scaled_rows_keep_to_themselves(each_path):
         np.isnan(found.code[:2]).all() and not found.code[2:4].any() and not found.steps[:4].any()
     )
     np.testing.assert_allclose(found.code[4:], clean.code[4:], atol=1e-4)
-
-
-@pytest.mark.parametrize("k", [1, 64, 150])
-@pytest.mark.parametrize("method", [cholesky._by_bands, cholesky._by_library])
-def test_the_inverse_root_is_numpys(method, k):
-    atoms = unit_columns(np.random.default_rng(k), 20, k) + 0.2
-    matrix = atoms.T @ atoms + np.eye(k, dtype="f4")
-    root = jax.jit(method)(matrix)
-    np.testing.assert_allclose(root, np.linalg.inv(np.linalg.cholesky(matrix)), atol=1e-4)

@@ -19,9 +19,7 @@ def kernel_alone(problem, x, init=None):
     engine = iterate.build(jsc.ActiveSetCG(), problem, len(x), cold=False)
     opens = jsc.ActiveSetCG().opens_by_thresholding(engine)
     tol = 6e-6 * (x**2).sum(-1) ** 0.5
-    return row_by_row.solve(
-        engine, opens is not None and opens, problem.correlate(x), tol, init, None
-    )
+    return row_by_row.solve(engine, opens is not None and opens, problem.correlate(x), tol, init)
 
 
 # The products come from a Gram matrix that is stored, one that is made for them, and the atoms.
@@ -79,20 +77,14 @@ def test_pivots_settle_a_sparse_signal_though_most_atoms_pass_the_threshold():
     assert kkt_residual(dictionary, x, 0.01, found.code).max() <= 1e-5
 
 
-def test_a_guess_with_too_many_atoms_still_chooses_the_working_set():
+def test_working_sets_find_atoms_that_the_signal_barely_correlates_with():
     rng = np.random.default_rng(0)
     dictionary, x = unit_columns(rng, 200, 600), unit_rows(rng, 6, 200)
     problem, _ = pose(dictionary, x, 0.065, 0, False)
-    code = np.asarray(jsc.encode(dictionary, x, 0.065, solver=jsc.FISTA()))
-
-    @jax.jit
-    def solve(guess):
-        engine = iterate.build(jsc.ActiveSetCG(), problem, len(x), cold=False)
-        return row_by_row.solve(engine, False, problem.correlate(x), jnp.full(6, 6e-6), None, guess)
-
-    found = solve(jnp.asarray(1 + (code != 0) + 0.5 * rng.random(code.shape), "f4"))
+    found = kernel_alone(problem, x)
+    rank = np.argsort(np.argsort(-np.abs(x @ dictionary)))
+    assert ((found.code != 0) & (rank >= row_by_row.width(problem))).any(1).all()
     assert kkt_residual(dictionary, x, 0.065, found.code).max() <= 1e-5
-    assert (found.steps < 1.3 * (code != 0).sum(1)).all()
 
 
 def test_a_problem_with_no_minimum_ends_unconverged():
