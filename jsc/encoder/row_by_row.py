@@ -26,6 +26,7 @@ AIM = 0.8
 """A kernel stops at this share of the tolerance."""
 _TEST, _THRESHOLD, _NARROW, _WHOLE, _END = 0, 1, 2, 10, 11  # eight rounds may be narrow
 _FEW_PIVOTS, _MANY_PIVOTS = 192, 768  # bounds on the room for pivots on all atoms
+_MANY_ATOMS = 384  # they repay the rounds that find a working set with no code to choose it
 
 
 class _Row(NamedTuple):
@@ -64,8 +65,7 @@ def solve(
     """Bring each violation under ``tol``, except in rows that steps on a batch suit better."""
     (d, p), size = engine.problem.dictionary.shape, width(engine.problem)
     shapes = {_WHOLE: (min(4 * min(d, p) + 8, _most_pivots(engine.problem)), p)}
-    # With no code to choose it, a working set takes more rounds to find.
-    if (4 if init is None else 2) * size <= p:
+    if 2 * size <= p and (init is not None or p >= _MANY_ATOMS):
         shapes[_NARROW] = 2 * size, size
     return kernels.map_rows(
         _solve_row,
