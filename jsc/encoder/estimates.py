@@ -102,6 +102,7 @@ class Sparse(NamedTuple):
         weights = _in_shorts((level - x) * (_ONE / reach))
 
         def subtract(i: Index, counts: Array, now: tuple[Array, Index]) -> tuple[Array, Index]:
+            """An entry at the level has weight zero, so a visit there changes nothing."""
             return now[0] - _high_half(at(weights, i), at(self.rough, i)), now[1] + counts
 
         start = jnp.zeros_like(self.rough[0]), jnp.uint32(0)

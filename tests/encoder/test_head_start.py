@@ -6,7 +6,7 @@ import pytest
 
 import jsc
 from jsc.encoder import head_start, iterate
-from jsc.encoder.problem import pose
+from jsc.encoder.problem import inverse_root, pose
 from tests.problems import kkt_residual, unit_columns, unit_rows
 
 SOLVER = jsc.ActiveSetCG()
@@ -79,3 +79,11 @@ def test_invalid_empty_and_scaled_rows_keep_to_themselves(each_path):
         np.isnan(found.code[:2]).all() and not found.code[2:4].any() and not found.steps[:4].any()
     )
     np.testing.assert_allclose(found.code[4:], clean.code[4:], atol=1e-4)
+
+
+@pytest.mark.parametrize("k", [1, 64, 150])
+def test_the_inverse_root_is_numpys(k):
+    atoms = unit_columns(np.random.default_rng(k), 20, k) + 0.2
+    matrix = atoms.T @ atoms + np.eye(k, dtype="f4")
+    root = jax.jit(inverse_root)(matrix)
+    np.testing.assert_allclose(root, np.linalg.inv(np.linalg.cholesky(matrix)), atol=1e-4)
