@@ -112,6 +112,12 @@ def at(array: Shaped[Array, "..."], *index: Index | int) -> Array:
     return lax.dynamic_slice(array, start, sizes, allow_negative_indices=False).reshape(rest)
 
 
+def pick(vector: Shaped[Array, " k"], index: UInt[Array, " m"]) -> Shaped[Array, " m"]:
+    """``vector[index]``. Plain indexing makes the indices signed, which adds a test to each."""
+    axes = lax.GatherDimensionNumbers((), (0,), (0,))
+    return lax.gather(vector, index[:, None], axes, (1,), mode="promise_in_bounds")
+
+
 def put(array: Shaped[Array, "..."], index: Index | tuple[Index, ...], value: Array) -> Array:
     """Write ``value`` into ``array`` from ``index`` on, with no scatter."""
     index = index if isinstance(index, tuple) else (index,)

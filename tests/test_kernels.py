@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jsc
 from jsc import kernels
 from jsc.certificates import api, rounding, screening
-from jsc.encoder import iterate, shortlist
+from jsc.encoder import iterate, shortlist, support
 from jsc.encoder.problem import pose
 from jsc.encoder.stepping import Tolerance
 from jsc.model import pose_model
@@ -99,6 +99,13 @@ def test_xla_launches_nothing_for_single_rows(d, p, n, tmp_path):
     dictionary, x = np.linalg.qr(dictionary)[0] if d > p else dictionary, unit_rows(rng, n, d)
     gradient = jax.grad(lambda d, x: jsc.encode(d, x, 0.25).sum())
     assert most_launches(tmp_path, gradient, dictionary, x) < n / 4
+
+
+def test_xla_launches_nothing_for_single_pivots_on_a_wide_tableau(tmp_path):
+    rng = np.random.default_rng(0)
+    problem, _ = pose(unit_columns(rng, 400, 400) + 0.05, np.zeros(400), 0.1, 0, False)
+    args = support.system_of(problem, 8), rng.random((8, 400)) < 0.5, np.ones((8, 400), "f4")
+    assert most_launches(tmp_path, support.solve_on_support, *args) < 8
 
 
 def test_xla_launches_nothing_for_single_sparse_signals(tmp_path, with_instructions):

@@ -45,7 +45,7 @@ class Atoms(NamedTuple):
         """The entries of these atoms. A scalar stands for all."""
         if self.listed is None or not whole.ndim:
             return whole
-        return whole.at[self.listed].get(mode="promise_in_bounds")
+        return kernels.pick(whole, self.listed)
 
     def atom(self, slot: Index) -> Index:
         """The index in the dictionary of one of these atoms."""
@@ -163,17 +163,22 @@ def linear(
 ) -> tuple[Tableau, Float[Array, " p"], Float[Array, ""]]:
     """Solve ``(G + l2·I)v = right`` on the listed atoms.
 
-    Also returns the least share of an atom's squared length outside the span of those before it.
+    Also returns the trace of the inverse for unit atoms, to within twice the width. Times ``eps``,
+    that is about the relative error of ``v``. Dependent atoms take it to about ``1/eps``.
     """
-    diagonal = atoms.pick(atoms.diagonal)
+    diagonal, y = map(atoms.pick, (atoms.diagonal, right))
 
-    def pivot(t: Index, state: tuple) -> tuple:
-        past, y, own, least = state
-        past, column, value = _eliminate(atoms, past, t, t, False, diagonal)
-        y -= own / value * column
-        return past, y, at(y, t + 1), jnp.minimum(least, value / at(diagonal, t))
+    def pivot(t: Index, state: tuple[Tableau, Vector]) -> tuple[Tableau, Vector]:
+        (past, _, value), steps = _eliminate(atoms, state[0], t, t, False, diagonal), state[1]
+        own = kernels.combine(at(y, t), t, lambda s: (at(steps, s), at(past.columns, s, t)))
+        return past, put(steps, t, own / value)
 
-    y = atoms.pick(right)
-    start = room, y, y[0], jnp.ones_like(y[0])
-    room, y, _, least = lax.fori_loop(jnp.uint32(0), atoms.length, pivot, start)
-    return room, atoms.place(y / diagonal), least
+    def square(t: Index) -> tuple[Array, Vector]:
+        """On the atoms so far, a column is about the term of rank one that the inverse gains."""
+        return -jnp.abs(at(room.inverses, t)), at(room.columns, t) ** 2
+
+    room, steps = lax.fori_loop(jnp.uint32(0), atoms.length, pivot, (room, jnp.zeros_like(y)))
+    v = kernels.combine(y, atoms.length, lambda t: (at(steps, t), at(room.columns, t))) / diagonal
+    # Starting from `v` keeps the two passes over the tableau in order, as a kernel needs.
+    squares = kernels.combine(0 * v, atoms.length, square)
+    return room, atoms.place(v), kernels.dot(squares, 1 / diagonal)

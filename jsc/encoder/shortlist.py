@@ -141,7 +141,7 @@ def _gather(
         i, first, room = state
         others = lax.dynamic_slice_in_dim(listed, first, _GROUP, allow_negative_indices=False)
         index = at(listed, i) * len(spill) + others
-        part = spill.ravel().at[index].get(mode="promise_in_bounds")
+        part = kernels.pick(spill.ravel(), index)
         last = i + 1 == length
         return (i + 1) * ~last, first + jnp.uint32(_GROUP) * last, put(room, (i, first), part)
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jsc.encoder.problem import Problem, inner
 from jsc.encoder.solvers import Batch
 
 _FEW = 24  # a support this small has a tableau of its own, which is cheaper to fill
+_MANY = 768  # the widest tableau
 
 
 class System(NamedTuple):
@@ -31,45 +33,58 @@ def solve_on_support(
     system: System, support: Bool[Array, "n p"], right: Batch, tol: float | None = None
 ) -> Batch:
     """Apply the pseudo-inverse of each row's ``G_SS``, to a relative residual of about ``tol``."""
-    tol = tol or (1e-12 if right.dtype == jnp.float64 else 1e-5)
+    problem, size = system.problem, row_by_row.width(system.problem)
+    wide = min(3 * size, 32 * math.ceil(min(problem.dictionary.shape) / 32), _MANY)
+    aim = tol or (1e-12 if right.dtype == jnp.float64 else 1e-5)
 
-    def iterate(_: object, data: tuple[Array, Batch], real: Array) -> Batch:
-        weight = jnp.where(data[0] & real[:, None], system.unit, 0)
-        right = jnp.where(weight != 0, data[1], 0)
+    def iterate(support: Array, right: Batch) -> Batch:
+        weight = jnp.where(support, system.unit, 0)
+        right = jnp.where(weight != 0, right, 0)
         # Cotangents can be small enough to underflow.
         scale = jnp.abs(right * weight).max(-1, keepdims=True)
         right /= jnp.where(scale > 0, scale, 1)
-        return _conjugate_residuals(system.problem, weight, right, tol) * scale
+        return _conjugate_residuals(problem, weight, right, aim) * scale
+
+    def finish(_: object, data: tuple[Array, Batch], real: Array) -> Batch:
+        support, right = data[0] & real[:, None], data[1]
+        if tol or wide <= size:  # a rough solve takes too few steps to repay a wide tableau
+            return iterate(support, right)
+        # On many atoms that overlap little, steps cost less too.
+        length, crowding = support.sum(-1, right.dtype), problem.crowding()
+        slow = (length > size) & (length * crowding.mean + crowding.largest > 1)
+        found, failed = _eliminate(system, (wide,), support & slow[:, None], right)
+        failed |= ~slow
+        return rows.select(failed, iterate(support & failed[:, None], right), found)
 
     if not kernels.available():
-        return iterate(None, (support, right), jnp.ones(len(right), bool))
-    found, failed = _eliminate(system, support, right)
-    return rows.update(iterate, failed, found, (support, right), 2 * rows.few_rows())
+        return iterate(support, right)
+    widths = (_FEW, size) if size >= 2 * _FEW else (size,)
+    found, failed = _eliminate(system, widths, support, right)
+    return rows.update(finish, failed, found, (support, right), 2 * rows.few_rows())
 
 
 def _eliminate(
-    system: System, support: Bool[Array, "n p"], right: Batch
+    system: System, widths: tuple[int, ...], support: Bool[Array, "n p"], right: Batch
 ) -> tuple[Batch, Bool[Array, " n"]]:
-    """The solutions, and the rows whose atoms are too many or nearly dependent."""
-    (problem, unit), size = system, row_by_row.width(system.problem)
+    """The solutions, and the rows with too many atoms for the ``widths``, or dependent ones."""
+    problem, unit = system
     atoms = pivoting.Atoms(problem, unit, unit**-2 + problem.l2)
 
-    widths = (_FEW, size) if size >= 2 * _FEW else (size,)
-
     def solve_row(atoms: pivoting.Atoms, rooms: dict, row: tuple[Array, Array]) -> tuple:
-        listed, length = kernels.listed(row[0], size)
+        listed, length = kernels.listed(row[0], widths[-1])
 
         def solve(width: int, state: tuple) -> tuple:
             own = atoms._replace(listed=listed[:width], length=length).gathered()
-            room, found, least = pivoting.linear(own, state[0][width], row[1])
-            return state[0] | {width: room}, found, least
+            room, found, trace = pivoting.linear(own, state[0][width], row[1])
+            return state[0] | {width: room}, found, trace
 
-        state = rooms, jnp.zeros_like(row[1]), jnp.zeros_like(row[1][0])
+        state = rooms, jnp.zeros_like(row[1]), jnp.full_like(row[1][0], jnp.inf)
         for narrower, width in itertools.pairwise((-1, *widths)):
             fits = (length >= narrower + 1) & (length <= width)
             state = kernels.when(fits, functools.partial(solve, width), state)
-        rooms, found, least = state
-        return rooms, (found, ~(least > 3 * jnp.finfo(right.dtype).eps ** 0.5))
+        rooms, found, trace = state
+        # In float32 this allows a relative error of about 0.5%, as steps on a Gram matrix do.
+        return rooms, (found, ~(trace < 15 * jnp.finfo(right.dtype).eps ** -0.5))
 
     return kernels.map_rows(
         solve_row,
