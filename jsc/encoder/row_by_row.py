@@ -26,6 +26,7 @@ AIM = 0.8
 """A kernel stops at this share of the tolerance."""
 _TEST, _THRESHOLD, _NARROW, _WHOLE, _END = 0, 1, 2, 10, 11  # eight rounds may be narrow
 _FEW_PIVOTS, _MANY_PIVOTS = 192, 768  # bounds on the room for pivots on all atoms
+_CLOSE = 4  # times the aim: a few conjugate steps settle a violation this small
 _MANY_ATOMS = 384  # they repay the rounds that find a working set with no code to choose it
 
 
@@ -81,8 +82,6 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
     atoms = Atoms(problem, engine.unit, diagonal)
     pivots, budget = jnp.int32(min(rooms)), _budget(engine, b)
     capacity = jnp.maximum(budget, size * (_NARROW in rooms))
-    # Conjugate steps gain from a warm start, and pivots do not.
-    largest = (capacity if init is None else jnp.minimum(budget, _FEW_PIVOTS)) * 3 // 4
 
     def threshold(row: _Row) -> _Row:
         return row._replace(z=engine.threshold(row.z, row.c))
@@ -113,7 +112,10 @@ def _solve_row(shared: tuple, rooms: dict[int, Tableau], data: tuple) -> tuple[d
         violation = kernels.largest(problem.descent(row.z, c) * engine.unit)
         halves = orthogonal & (violation < row.violation / 2)
         stage = jnp.where(row.stage < _NARROW, jnp.where(halves, _THRESHOLD, pivots), row.stage + 1)
-        crowded = support.length > jnp.where(stage == _THRESHOLD, p // 4 + 48, largest)
+        # Conjugate steps gain from a close start, and pivots do not.
+        close = (init is not None) & (violation < _CLOSE * aim)
+        most = jnp.where(close, jnp.minimum(budget, _FEW_PIVOTS), capacity)
+        crowded = support.length > jnp.where(stage == _THRESHOLD, p // 4 + 48, most * 3 // 4)
         steps = row.steps + ((row.stage == _THRESHOLD) & (support.length > 0))
         return _Row(jnp.where(crowded, _END, stage), row.z, c, violation, steps, row.rooms)
 

@@ -50,12 +50,17 @@ def test_pivots_exchange_atoms_in_a_support_that_spans_the_space():
     assert kkt_residual(dictionary, x, 0.005, found.code).max() <= 1e-5
 
 
-def test_pivots_settle_a_large_support_of_coherent_atoms():
+def test_pivots_settle_a_large_support_of_coherent_atoms_unless_a_start_is_close():
     rng = np.random.default_rng(0)
     dictionary, x = unit_columns(rng, 300, 400) + unit_columns(rng, 300, 1), unit_rows(rng, 6, 300)
-    found = kernel_alone(*pose(dictionary, x, 0.01, 0, False))
-    assert (found.code != 0).sum(1).min() > 200
-    assert kkt_residual(dictionary, x, 0.01, found.code).max() <= 1e-5
+    posed = pose(dictionary, x, 0.01, 0, False)
+    code = kernel_alone(*posed).code
+    assert (code != 0).sum(1).min() > 200
+    for found in code, kernel_alone(*posed, 0.9 * code).code:
+        assert kkt_residual(dictionary, x, 0.01, found).max() <= 1e-5
+    close = code.at[np.arange(6), np.abs(code).argmax(1)].add(8e-6)
+    left = kernel_alone(*posed, close)
+    assert not left.converged.any() and not left.steps.any()
 
 
 def test_pivots_settle_atoms_that_overlap_only_their_neighbours():
