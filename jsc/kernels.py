@@ -112,10 +112,11 @@ def at(array: Shaped[Array, "..."], *index: Index | int) -> Array:
     return lax.dynamic_slice(array, start, sizes, allow_negative_indices=False).reshape(rest)
 
 
-def pick(vector: Shaped[Array, " k"], index: UInt[Array, " m"]) -> Shaped[Array, " m"]:
-    """``vector[index]``. Plain indexing makes the indices signed, which adds a test to each."""
-    axes = lax.GatherDimensionNumbers((), (0,), (0,))
-    return lax.gather(vector, index[:, None], axes, (1,), mode="promise_in_bounds")
+def pick(array: Shaped[Array, "*lines k"], index: UInt[Array, " m"]) -> Shaped[Array, "*lines m"]:
+    """``array[..., index]``. Plain indexing makes the indices signed, which adds a test to each."""
+    last = array.ndim - 1
+    axes = lax.GatherDimensionNumbers(tuple(range(last)), (last,), (last,))
+    return lax.gather(array, index[:, None], axes, (*array.shape[:-1], 1), mode="promise_in_bounds")
 
 
 def put(array: Shaped[Array, "..."], index: Index | tuple[Index, ...], value: Array) -> Array:

@@ -38,11 +38,10 @@ class Atoms(NamedTuple):
         """Ready for pivots on the listed atoms."""
         if self.problem.products is not None:
             return self
-        columns = self.problem.dictionary.at[:, self.listed].get(mode="promise_in_bounds")
-        return self._replace(columns=columns)
+        return self._replace(columns=self.pick(self.problem.dictionary))
 
-    def pick(self, whole: Float[Array, "*p"]) -> Array:
-        """The entries of these atoms. A scalar stands for all."""
+    def pick(self, whole: Float[Array, "..."]) -> Array:
+        """The entries of these atoms, along the last axis. A scalar stands for all."""
         if self.listed is None or not whole.ndim:
             return whole
         return kernels.pick(whole, self.listed)

@@ -77,8 +77,9 @@ def _sift(sieve: Sieve, x: Float[Array, "*n d"], tolerance: Tolerance) -> tuple[
 
 
 def _sift_and_solve_row(shared: tuple, room: Float[Array, "w w"], x: Vector) -> tuple[Array, tuple]:
-    chosen, tol = _sift(shared[1], x, shared[2])
-    room, solution = _solve_row(shared[0], room, (x, lax.optimization_barrier(chosen), tol))
+    for_solve, sieve, tolerance = shared
+    chosen, tol = _sift(sieve, x, tolerance)
+    room, solution = _solve_row(for_solve, room, (x, lax.optimization_barrier(chosen), tol))
     return room, (solution, tol)
 
 
