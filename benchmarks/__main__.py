@@ -32,6 +32,7 @@ SUITES = {
         training.dictionary,
         robustness.certify,
         robustness.classes,
+        robustness.rounding,
         robustness.attack,
     )
 }

@@ -1,6 +1,7 @@
-"""The suites that time certificates and attacks."""
+"""The suites that measure certificates and attacks."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -10,7 +11,8 @@ import numpy as np
 import jsc
 from benchmarks import fresh, peers
 from benchmarks.measure import Row, compiled, race
-from benchmarks.workloads import Workloads
+from benchmarks.structured import structured
+from benchmarks.workloads import Workloads, unit_atoms
 
 _RADIUS, _STEPS = 0.15, 25
 
@@ -46,6 +48,28 @@ def classes(workloads: Workloads) -> Iterator[Row]:
                 "time (s)": seconds,
                 "ratio": seconds / results[0][0],
             }
+
+
+def rounding(workloads: Workloads) -> Iterator[Row]:
+    """Radii in float32 beside those in float64, with 10 random classes."""
+    rng = np.random.default_rng(workloads.seed)
+    long_codes = (workload for workload in structured(workloads) if "Haar" in workload.name)
+    for workload in itertools.chain(workloads, long_codes):
+        name, dictionary, x, lam = workload.first(1000)
+        atoms, directions = jnp.asarray(dictionary), unit_atoms(rng.normal(size=(x.shape[1], 10)))
+        model = jsc.Model(atoms, atoms.T @ directions, jnp.zeros(10), lam)
+        certificate = jsc.certify(model, x)
+        single = np.asarray(certificate.radius)
+        with jax.enable_x64(True):
+            double = np.asarray(jsc.certify(model, x.astype(np.float64), witness=False).radius)
+        yield {
+            "workload": name,
+            "λ": lam,
+            "non-zeros": np.count_nonzero(certificate.witness.code) / len(x),
+            "median radius": float(np.median(double)),
+            "median in float32": float(np.median(single)),
+            "largest radius lost": double[single == 0].max(initial=0),
+        }
 
 
 def attack(workloads: Workloads) -> Iterator[Row]:
