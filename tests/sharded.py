@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jsc
 from jsc import kernels, rows
 from jsc.devices import gathered
-from jsc.encoder import derivative, estimates, iterate, shortlist
+from jsc.encoder import derivative, estimates, shortlist
 from tests.problems import random_model, unit_columns, unit_rows
 
 RNG = np.random.default_rng(0)
@@ -39,7 +39,7 @@ def main(path, address=None, process=None):
     if address:
         jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
     rows.chunk_rows, derivative._LEAST_CHUNK = lambda width: 24, 3  # several chunks on each device
-    iterate._SIGNALS_FOR_SIEVE, shortlist.suits = 8, lambda problem, _: problem.atoms == len(BASIS)
+    shortlist.suits = lambda problem, signals, _: problem.atoms == len(BASIS) and signals >= 8
     estimates.kind = lambda: estimates.Sparse if address else estimates.Dense
     estimates._MOST_SHARE = 1
     mesh = jax.make_mesh((4,), ("rows",), (AxisType.Auto if address else AxisType.Explicit,))

@@ -40,9 +40,9 @@ class Dense(NamedTuple):
         return False
 
     @staticmethod
-    def suits(dimensions: int, cores: int) -> bool:
-        """A longer sum could overflow."""
-        return dimensions <= 2**17
+    def suits(dimensions: int, signals: int, cores: int) -> bool:
+        """A longer sum could overflow. Half as many signals barely repay the tables."""
+        return dimensions <= 2**17 and signals >= 4096
 
     @classmethod
     def of(cls, dictionary: Float[Array, "d p"], unit: Float[Array, " p"]) -> Self:
@@ -85,9 +85,12 @@ class Sparse(NamedTuple):
         return True
 
     @staticmethod
-    def suits(dimensions: int, cores: int) -> bool:
-        """A kernel runs on one core. The error grows with the number of terms."""
-        return cores == 1 and dimensions <= 4096
+    def suits(dimensions: int, signals: int, cores: int) -> bool:
+        """A kernel runs on one core. The error grows with the number of terms.
+
+        Fewer signals would save too little to repay compiling.
+        """
+        return cores == 1 and dimensions <= 4096 and signals >= 1000
 
     @classmethod
     def of(cls, dictionary: Float[Array, "d p"], unit: Float[Array, " p"]) -> Self:

@@ -14,7 +14,6 @@ from jsc.encoder.solvers import Batch, Engine, Solver
 from jsc.encoder.stepping import Goal, Solution, State, Tolerance
 
 _STEPS_FOR_PIVOTS = 50  # a smaller budget goes further on steps that move all atoms at once
-_SIGNALS_FOR_SIEVE = 4096  # half as many barely repay its tables, and it takes long to compile
 _SAMPLE = 12  # so many signals show whether shortlists are short
 
 
@@ -50,7 +49,7 @@ def share(
 
 
 def _sifts(solver: Solver, problem: Problem, signals: int, cores: int) -> bool:
-    return signals >= _SIGNALS_FOR_SIEVE and _pivots(solver) and shortlist.suits(problem, cores)
+    return _pivots(solver) and shortlist.suits(problem, signals, cores)
 
 
 def streams(solver: Solver, problem: Problem, signals: int) -> bool:

@@ -34,13 +34,13 @@ class Tables(NamedTuple):
     pays: Bool[Array, ""]
 
 
-def suits(problem: Problem, cores: int) -> bool:
+def suits(problem: Problem, signals: int, cores: int) -> bool:
     """Whether ``Dᵀx`` costs enough to be worth avoiding, where so many ``cores`` would share it.
 
-    The tables of more atoms would outgrow a core's cache.
+    More atoms are seldom nearly orthogonal, yet all would pay for the tables and for compiling.
     """
     d, p = problem.dictionary.shape
-    return 128 <= p < 512 and d >= 256 and estimates.kind().suits(d, cores)
+    return 128 <= p < 512 and d >= 256 and estimates.kind().suits(d, signals, cores)
 
 
 def tables(engine: Engine, orthogonal: Bool[Array, ""], sample: Float[Array, "n d"]) -> Tables:

@@ -14,6 +14,7 @@ from jsc.encoder.stepping import Tolerance
 from tests.problems import kkt_residual, unit_columns, unit_rows
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="used on a CPU only")
+MANY = 4096  # signals, enough for either estimate
 
 
 @pytest.fixture(params=["8 bits", "16 bits"])
@@ -38,7 +39,7 @@ def planted(rng, d, p, n, skew, flat=False):
 
 @jax.jit
 def pays(problem, sample):
-    shared = iterate.share(jsc.ActiveSetCG(), problem, iterate._SIGNALS_FOR_SIEVE, 1, sample)
+    shared = iterate.share(jsc.ActiveSetCG(), problem, MANY, 1, sample)
     return shared[1].pays
 
 
@@ -81,7 +82,8 @@ def test_sixteen_bits_pay_only_on_a_flat_background(with_instructions):
     problem, noise = pose(dictionary, x, 0.2, 0, False)[0], np.float32(unit_rows(rng, 12, 260))
     with with_instructions():
         assert pays(problem, x) and not pays(problem, x + 1e-3 * noise)
-        assert shortlist.suits(problem, 1) and not shortlist.suits(problem, 2)
+        assert shortlist.suits(problem, 1000, 1)
+        assert not shortlist.suits(problem, 1000, 2) and not shortlist.suits(problem, 500, 1)
 
 
 def test_rounding_hides_no_atom_above_the_threshold():
@@ -118,7 +120,7 @@ def test_the_sieve_keeps_every_support_and_drops_most_other_atoms(flat):
 @pytest.mark.parametrize(("dtype", "tol", "positive"), [("f4", 1e-5, False), ("f8", 1e-10, True)])
 def test_every_kind_of_row_is_solved_or_refused_on_its_own(dtype, tol, positive, flat):
     rng = np.random.default_rng(1)
-    dictionary, x = planted(rng, 260, 130, iterate._SIGNALS_FOR_SIEVE, 0.03, flat)
+    dictionary, x = planted(rng, 260, 130, MANY, 0.03, flat)
     lengths = rng.uniform(0.5, 2, 130) if positive else 1
     dictionary, lam, l2 = (dictionary * lengths).astype(dtype), 0.2 * lengths, 0.1 * positive
     x = x.astype(dtype)
@@ -155,7 +157,7 @@ def test_shortlists_settle_sparse_codes_with_no_further_steps(flat):
 
 
 def test_vmap_over_dictionaries_takes_each_its_own_way(monkeypatch):
-    monkeypatch.setattr(iterate, "_SIGNALS_FOR_SIEVE", 20)
+    monkeypatch.setattr(shortlist, "suits", lambda *_: True)
     rng = np.random.default_rng(3)
     (orthogonal, x), (coherent, _) = (planted(rng, 260, 130, 20, skew) for skew in (0.03, 1))
     dictionaries = np.stack([orthogonal, coherent])
