@@ -37,7 +37,7 @@ def batches(workloads: Workloads) -> Iterator[Row]:
     """Small batches. Both solvers start from the dictionary in every call."""
     for workload in workloads:
         for n in 1, 128, 1000:
-            yield from _beside_spams(workload.first(n), budget=0.1)
+            yield from _beside_spams(workload.first(n), budget=0.6)
 
 
 def gpu(workloads: Workloads) -> Iterator[Row]:
